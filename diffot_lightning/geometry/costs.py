@@ -1,0 +1,211 @@
+"""Transport costs: the diffusion cost of Algorithm 1, and the plain one that it replaces."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffot_lightning._tensors import (
+    as_float,
+    check_choice,
+    check_count,
+    check_positive,
+    full_precision,
+)
+from diffot_lightning.geometry.distances import (
+    METRICS,
+    centred_distances,
+    embed,
+    median,
+    squared_euclidean,
+    typical_rows,
+)
+from diffot_lightning.geometry.walks import ClassWalk, NeighborWalk
+
+# The plan is far more sensitive to the median across domains than to those within them.
+_CROSS_MEDIAN_ROWS = 2048
+
+
+class Cost(Protocol):
+    """Anything that prices moving each source row to each target row."""
+
+    def __call__(self, xs: Tensor, ys: Tensor | None, xt: Tensor, /) -> Tensor:
+        """Map (n, d) rows, their (n,) classes or None, and (m, d) rows to a new (n, m) matrix."""
+
+
+@dataclass(frozen=True)
+class EuclideanCost:
+    """The squared Euclidean distance, as DeepJDOT, JUMBOT and m-POT use it."""
+
+    def __call__(
+        self, xs: Tensor, ys: Tensor | None, xt: Tensor, yt: Tensor | None = None
+    ) -> Tensor:
+        """Return the (n, m) cost. Labels play no part."""
+        with full_precision(xs.device):
+            return squared_euclidean(xs, xt)
+
+
+@dataclass(frozen=True)
+class DiffusionCost:
+    """The cost −log(P_s Q P_t) on tensors, with no checks on the data.
+
+    Parameters
+    ----------
+    eps, neighbors, within, across, stochastic
+        As in :func:`diffusion_cost`.
+    median_rows
+        The median of a domain with more rows than this is taken from this many of its rows,
+        against all the others.
+    """
+
+    eps: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    neighbors: int = 3
+    within: str = "sqeuclidean"
+    across: str = "sqeuclidean"
+    stochastic: str = "doubly"
+    median_rows: int = 2048
+
+    def __post_init__(self) -> None:
+        eps: Any = self.eps
+        eps = (eps,) * 3 if isinstance(eps, Real) else tuple(eps)
+        if len(eps) != 3:
+            raise ValueError(f"eps must be one scale or (source, cross, target), not {eps!r}.")
+        for name, scale in zip(("source", "cross", "target"), eps, strict=True):
+            check_positive(f"The {name} scale in eps", scale)
+        object.__setattr__(self, "eps", tuple(map(float, eps)))
+        check_count("neighbors", self.neighbors, least=0)
+        check_count("median_rows", self.median_rows)
+        check_choice("within", self.within, METRICS)
+        check_choice("across", self.across, METRICS)
+        check_choice("stochastic", self.stochastic, ("doubly", "row"))
+
+    @torch.no_grad()
+    def __call__(
+        self, xs: Tensor, ys: Tensor | None, xt: Tensor, yt: Tensor | None = None
+    ) -> Tensor:
+        """Return the (n, m) cost. A domain without labels walks to its neighbours."""
+        with full_precision(xs.device):
+            source, target = self._walk(xs, ys, self.eps[0]), self._walk(xt, yt, self.eps[2])
+            # Q is held transposed, because a walk acts on rows and the target's comes first.
+            points_s, points_t = embed(torch.cat([xs, xt]), self.across).split([len(xs), len(xt)])
+            distances = centred_distances(points_t, points_s)
+            scale = self.eps[1] * median(distances[typical_rows(points_t, _CROSS_MEDIAN_ROWS)])
+            log_kernel = distances.mul_(-1 / scale)
+
+            # Every point walks to itself, so S is no smaller than about Q. Plain products are
+            # therefore exact in any precision that holds Q's smallest entry.
+            depth = -float(log_kernel.amin())
+            if depth > _depth_held_by(torch.float64):
+                across = target.T.apply_log(log_kernel.log_softmax(0))
+                return source.apply_log(across.T).neg_()
+            if depth > _depth_held_by(log_kernel.dtype):
+                log_kernel = log_kernel.double()
+            kernel = log_kernel.exp_()
+            across = target.T.apply(kernel.div_(kernel.sum(0)))
+            return source.apply(across.T.contiguous()).log_().neg_().to(xs.dtype)
+
+    def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> ClassWalk | NeighborWalk:
+        points = embed(points, self.within)
+        if labels is None:
+            return NeighborWalk.build(
+                points, self.neighbors, eps, self.stochastic, self.median_rows
+            )
+        return ClassWalk.build(points, labels, eps, self.stochastic, self.median_rows)
+
+
+def _depth_held_by(dtype: torch.dtype) -> float:
+    """The largest x for which exp(−x) survives two walks and a normalisation in ``dtype``."""
+    return -math.log(torch.finfo(dtype).tiny) - 35
+
+
+def diffusion_cost(
+    Xs: Any,
+    ys: Any,
+    Xt: Any,
+    *,
+    yt: Any = None,
+    eps: Any = (1.0, 1.0, 1.0),
+    neighbors: int = 3,
+    within: str = "sqeuclidean",
+    across: str = "sqeuclidean",
+    stochastic: str = "doubly",
+) -> Any:
+    """Price each move by how unlikely a three-step random walk is to make it (Algorithm 1).
+
+    The walk takes one step within the source, one across and one within the target. Each matrix
+    of distances is divided by its median, so the data's units do not matter, and nor does their
+    offset under the default distances. Medians are exact up to 2,048 rows a side.
+
+    Parameters
+    ----------
+    Xs, Xt : array or tensor, shapes (n, d) and (m, d)
+        The source and the target.
+    ys, yt : array or tensor, shapes (n,) and (m,), or None
+        Classes, of any type. A walk stays within a class, or without labels among neighbours.
+    eps : float or (float, float, float)
+        The scales of the source, cross and target kernels (ε_s, ε_c, ε_t).
+    neighbors : int
+        How many nearest points a row without a label is joined to.
+    within, across : {"sqeuclidean", "cosine"}
+        The distances within each domain and across the two. Cosine means 1 − cos.
+    stochastic : {"doubly", "row"}
+        How the two square kernels are normalised.
+
+    Returns
+    -------
+    array or tensor, shape (n, m)
+        The cost: a tensor on the device of ``Xs`` if that is a tensor, and NumPy otherwise.
+        It carries no gradient.
+    """
+    cost = DiffusionCost(eps, neighbors, within, across, stochastic)
+    xs, xt = _points(Xs, "Xs"), _points(Xt, "Xt")
+    if xs.shape[1] != xt.shape[1]:
+        raise ValueError(
+            f"Xs has {xs.shape[1]} features and Xt has {xt.shape[1]}. Both domains must lie in "
+            "one space: give them the same columns."
+        )
+    xs = xs.to(torch.promote_types(xs.dtype, xt.dtype))
+    xt = xt.to(xs)
+    matrix = cost(xs, _classes(ys, xs, "ys"), xt, _classes(yt, xt, "yt"))
+    return matrix if isinstance(Xs, Tensor) else matrix.numpy()
+
+
+def _points(values: Any, name: str) -> Tensor:
+    points = as_float(values, name)
+    if points.numel() == 0:
+        raise ValueError(f"{name} is empty. Each domain needs at least one row and one feature.")
+    if points.ndim != 2:
+        raise ValueError(
+            f"{name} has shape {tuple(points.shape)}. Reshape it to (samples, features)."
+        )
+    broken = (~points.isfinite()).any(1).nonzero()
+    if len(broken):
+        raise ValueError(
+            f"{name} has NaN or infinity in {len(broken)} row(s), first in row {int(broken[0])}. "
+            "Drop or impute them."
+        )
+    return points
+
+
+def _classes(labels: Any, points: Tensor, name: str) -> Tensor | None:
+    if labels is None:
+        return None
+    labels = np.asarray(labels.tolist() if isinstance(labels, Tensor) else labels)
+    if labels.shape not in ((len(points),), (len(points), 1)):
+        raise ValueError(
+            f"{name} has shape {labels.shape}, but its domain has {len(points)} rows. Give one "
+            f"class per row, or {name}=None."
+        )
+    if (labels != labels).any():
+        raise ValueError(f"{name} has NaN. Give every row a class, or pass {name}=None.")
+    classes, codes = np.unique(labels.ravel(), return_inverse=True)
+    if labels.dtype.kind == "f" and (classes % 1).any() and 2 * len(classes) > len(labels):
+        raise ValueError(
+            f"{name} looks continuous: {len(classes)} distinct values in {len(labels)} rows. "
+            f"Pass {name}=None to use neighbours in place of classes."
+        )
+    return torch.as_tensor(codes, device=points.device)

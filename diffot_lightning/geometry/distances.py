@@ -1,0 +1,82 @@
+"""Pairwise distances, their median and the nearest neighbours."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+METRICS = ("sqeuclidean", "cosine")
+
+
+def embed(points: Tensor, metric: str) -> Tensor:
+    """Return centred points of size about 1, whose squared distances follow ``metric``.
+
+    The distances are right up to one common factor, which dividing by the median removes.
+    For unit vectors, the squared distance is twice 1 − cos.
+    """
+    tiny = torch.finfo(points.dtype).tiny
+    if metric == "cosine":
+        points = points / points.abs().amax(1, keepdim=True).clamp_min(tiny)
+        points = torch.nn.functional.normalize(points, dim=1)
+    # Subtracting a row first makes identical rows exactly zero, which the mean alone may not.
+    points = points - points[0]
+    points -= points.mean(0)
+    return points.div_(points.abs().amax().clamp_min(tiny))
+
+
+def centred_distances(x: Tensor, y: Tensor) -> Tensor:
+    """Squared distances of shape (..., n, m) between points that lie around the origin.
+
+    The norms ride along as two more columns, so one product writes the result in one pass.
+    Rounding may leave entries just below zero.
+    """
+    x_norm, y_norm = x.square().sum(-1, keepdim=True), y.square().sum(-1, keepdim=True)
+    left = torch.cat([-2 * x, x_norm, torch.ones_like(x_norm)], -1)
+    right = torch.cat([y, torch.ones_like(y_norm), y_norm], -1)
+    return left @ right.mT
+
+
+def squared_euclidean(x: Tensor, y: Tensor) -> Tensor:
+    """Squared distances of shape (n, m), accurate whatever the points' offset."""
+    centre = x.mean(0)
+    return centred_distances(x - centre, y - centre).clamp_min_(0)
+
+
+def median(matrix: Tensor) -> Tensor:
+    """The median of all entries, or their mean if most are zero, or 1 if all are."""
+    values = matrix.flatten()
+    middle = values.numel() // 2
+    if values.is_cpu:  # NumPy's vectorised selection is over ten times as fast as torch's
+        values = torch.from_numpy(np.partition(values.detach().numpy(), middle))
+    else:
+        values = values.sort().values
+    result = values[middle]
+    if values.numel() % 2 == 0:
+        result = (result + values[:middle].amax()) / 2
+    mean = values.mean()
+    rounding = 100 * torch.finfo(values.dtype).eps * mean
+    return torch.where(result > rounding, result, mean).where(mean > 0, 1.0)
+
+
+def typical_rows(points: Tensor, count: int) -> Tensor | slice:
+    """Index at most ``count`` rows that span the central points and the outlying ones.
+
+    The choice does not depend on the order of the rows, and so not on how ranks share them.
+    """
+    if len(points) <= count:
+        return slice(None)
+    ranks = torch.arange(1, 2 * count, 2, device=points.device) * len(points) // (2 * count)
+    return points.square().sum(1).argsort()[ranks]
+
+
+def nearest(distances: Tensor, count: int) -> Tensor:
+    """Index each point's ``count`` nearest other points, using up the square ``distances``."""
+    distances.fill_diagonal_(torch.inf)
+    if not distances.is_cpu or not 0 < count <= 16:
+        return distances.topk(count, largest=False, sorted=False).indices
+    # A few vectorised scans beat one scalar top-k.
+    array, rows = distances.numpy(), np.arange(len(distances))
+    found = np.empty((len(rows), count), dtype=np.int64)
+    for k in range(count):
+        found[:, k] = array.argmin(1)
+        array[rows, found[:, k]] = np.inf
+    return torch.from_numpy(found)
