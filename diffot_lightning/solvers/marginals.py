@@ -1,0 +1,64 @@
+"""The three ways in which an entropic problem holds a marginal to its weights.
+
+Plans are handled with mass 1 and potentials in units of the regulariser. A rule is shown its
+side's sums and answers with the sums that it wants. Only their ratios matter, which is what makes
+the solver indifferent to the cost's offset.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """The sums equal the weights."""
+
+    log_weights: Tensor
+    #: Whether an update may safely overshoot.
+    smooth: ClassVar[bool] = True
+
+    def contraction(self, reg: float) -> float:
+        """A bound on how much of an error survives an update."""
+        return 1.0
+
+    def want(self, log_sums: Tensor, potential: Tensor, reg: float) -> Tensor:
+        """The logs of the wanted sums, given those of the sums under ``potential``."""
+        return self.log_weights
+
+
+@dataclass(frozen=True)
+class Penalized(Marginal):
+    """The sums pay ``tau`` times their KL divergence from the weights.
+
+    Normalising makes the update translation invariant (Séjourné, Vialard and Peyré, 2022).
+    """
+
+    tau: float
+
+    def contraction(self, reg: float) -> float:
+        return self.tau / (self.tau + reg)
+
+    def want(self, log_sums: Tensor, potential: Tensor, reg: float) -> Tensor:
+        return self.log_weights.lerp(
+            (log_sums - potential).to(self.log_weights.dtype), reg / (self.tau + reg)
+        ).log_softmax(0)
+
+
+@dataclass(frozen=True)
+class Capped(Marginal):
+    """The sums stay under the weights, whose total is at least 1."""
+
+    smooth: ClassVar[bool] = False
+
+    def want(self, log_sums: Tensor, potential: Tensor, reg: float) -> Tensor:
+        # Water-filling: raise all sums by the least factor that brings their capped total to 1.
+        # Were the k fullest rows the capped ones, it would be (1 − their weight) / the rest's sum.
+        free = log_sums - potential
+        order = (self.log_weights - free).argsort()
+        weights = self.log_weights[order].double().exp()
+        room = (1 - (weights.cumsum(0) - weights)).clamp_min(0).log().to(free.dtype)
+        rest = free[order].flip(0).logcumsumexp(0).flip(0)
+        return torch.minimum(self.log_weights, free + (room - rest).max())

@@ -1,0 +1,166 @@
+"""The four transport problems. Entropy always means Σ P (log P − 1), as in JUMBOT."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from diffot_lightning._tensors import check_count, check_positive
+from diffot_lightning.solvers.base import Plan, Solver
+from diffot_lightning.solvers.exact import simplex
+from diffot_lightning.solvers.marginals import Capped, Marginal, Penalized
+from diffot_lightning.solvers.scaling import Scaled, scale
+
+_MAX_PIVOTS = 100_000_000
+
+
+@dataclass
+class Exact(Solver):
+    """Move all the mass at the least cost. Runs on the CPU, through POT.
+
+    Parameters
+    ----------
+    max_iter
+        The most pivots that the network simplex may take.
+    """
+
+    max_iter: int = _MAX_PIVOTS
+
+    def __post_init__(self) -> None:
+        check_count("max_iter", self.max_iter)
+
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
+        return simplex(cost, a, b, _common_mass(a, b), self.max_iter)
+
+
+@dataclass(kw_only=True)
+class _Entropic(Solver):
+    tol: float = 1e-4
+    max_iter: int = 5000
+
+    def __post_init__(self) -> None:
+        check_positive("tol", self.tol)
+        check_count("max_iter", self.max_iter)
+
+    def _plan(self, scaled: Scaled, mass: float) -> Plan:
+        matrix = scaled.matrix if mass == 1 else scaled.matrix.mul_(mass)
+        return Plan(matrix, mass, scaled.residual <= self.tol, scaled.iterations, scaled.residual)
+
+
+@dataclass
+class Sinkhorn(_Entropic):
+    """Move all the mass, smoothed by entropy (Equation 1).
+
+    Parameters
+    ----------
+    reg
+        The weight of the entropy, λ, in the cost's units.
+    tol, max_iter
+        Stop once the marginals are within ``tol`` in L1, or after ``max_iter`` iterations.
+    """
+
+    reg: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("reg", self.reg)
+
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
+        mass = _common_mass(a, b)
+        rows, columns = Marginal(a.log().log_softmax(0)), Marginal(b.log().log_softmax(0))
+        return self._plan(scale(cost, self.reg, rows, columns, self.tol, self.max_iter), mass)
+
+
+@dataclass
+class Unbalanced(_Entropic):
+    """Move as much mass as pays, with a KL penalty on each marginal.
+
+    This is POT's ``sinkhorn_unbalanced`` with ``reg_type="entropy"``. Adding c to the cost
+    multiplies the plan by exp(−c / (2τ + λ)) and leaves its shape alone. A mass too small or too
+    large for the cost's precision is held at the nearest one that fits, with a warning.
+
+    Parameters
+    ----------
+    reg
+        The weight of the entropy, λ, in the cost's units.
+    tau
+        The weight of the two penalties, τ. The larger it is, the nearer to balanced.
+    tol, max_iter
+        As in :class:`Sinkhorn`.
+    """
+
+    reg: float
+    tau: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("reg", self.reg)
+        check_positive("tau", self.tau)
+
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
+        rows, columns = Penalized(a.log(), self.tau), Penalized(b.log(), self.tau)
+        scaled = scale(cost, self.reg, rows, columns, self.tol, self.max_iter)
+
+        # Given the plan's shape, its best mass follows from the potentials in closed form.
+        stiffness = self.tau / self.reg
+        kept = sum(
+            (side.log_weights - potential / stiffness).logsumexp(0)
+            for side, potential in ((rows, scaled.f), (columns, scaled.g))
+        )
+        log_mass = float(kept) * stiffness / (2 * stiffness + 1)
+        limit = -math.log(torch.finfo(cost.dtype).tiny) - 18  # leaves room to share it out
+        if abs(log_mass) > limit:
+            self._warn_once(
+                "mass",
+                f"found a plan of mass exp({log_mass:.4g}), which {cost.dtype} cannot hold, and "
+                "rescaled it to fit. Bring the cost nearer to zero, or raise tau.",
+            )
+        return self._plan(scaled, math.exp(max(-limit, min(log_mass, limit))))
+
+
+@dataclass
+class Partial(_Entropic):
+    """Move only the cheapest ``mass``.
+
+    Parameters
+    ----------
+    mass
+        How much to move. Uniform weights hold 1 in all.
+    reg
+        The weight of the entropy, λ. At 0 the problem is solved exactly, on the CPU.
+    tol, max_iter
+        As in :class:`Sinkhorn`, when ``reg`` is positive.
+    """
+
+    mass: float
+    reg: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("mass", self.mass)
+        check_positive("reg", self.reg, or_zero=True)
+
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
+        most = min(_totals(a, b))
+        if self.mass > most * (1 + 1e-5):
+            raise ValueError(f"mass is {self.mass}, but the weights hold only {most:.6g}.")
+        mass = min(self.mass, most)
+        if self.reg == 0:
+            return simplex(cost, a, b, mass, _MAX_PIVOTS)
+        rows, columns = Capped((a / mass).log()), Capped((b / mass).log())
+        return self._plan(scale(cost, self.reg, rows, columns, self.tol, self.max_iter), mass)
+
+
+def _totals(a: Tensor, b: Tensor) -> list[float]:
+    return torch.stack([a.sum(), b.sum()]).tolist()
+
+
+def _common_mass(a: Tensor, b: Tensor) -> float:
+    supply, demand = _totals(a, b)
+    if not math.isclose(supply, demand, rel_tol=1e-4):
+        raise ValueError(
+            f"The weights a sum to {supply:.6g} and b to {demand:.6g}. Normalise them, or use "
+            "Unbalanced or Partial."
+        )
+    return min(supply, demand)
