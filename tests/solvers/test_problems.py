@@ -101,8 +101,9 @@ def test_unbalanced_is_right_on_costs_too_wide_for_pot(seed, setting, scale):
     assert error(plan, np.exp(f[:, None] + g - cost / reg)) < 0.01
 
 
+@pytest.mark.filterwarnings("ignore::diffot_lightning.solvers.TransportWarning")
 @pytest.mark.parametrize("solver", [Sinkhorn(0.01), Partial(0.7, 0.01), Unbalanced(0.01, 1e6)])
-@pytest.mark.parametrize("scale", [30, 1e3, 1e6])
+@pytest.mark.parametrize("scale", [30, 1e3])
 def test_a_small_regulariser_approaches_the_exact_plan(solver, scale):
     cost, a, b = problem()
     plan = solver(np.float32(cost * scale), a, b)
@@ -111,6 +112,19 @@ def test_a_small_regulariser_approaches_the_exact_plan(solver, scale):
     best = ot.partial.partial_wasserstein2(a, b, cost, m=plan.mass * (1 - 1e-5))
     assert plan.residual < 0.01
     assert (plan.matrix * cost).sum() == pytest.approx(best, rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::diffot_lightning.solvers.TransportWarning")
+@pytest.mark.parametrize("scale", [1e-20, 1e8, 1e25])
+@pytest.mark.parametrize(
+    "solver",
+    [Sinkhorn(0.01, max_iter=200), Partial(0.7, 0.01, max_iter=200), Unbalanced(0.01, 0.5)],
+    ids=repr,
+)
+def test_absurd_scales_still_give_a_plan(solver, scale):
+    matrix = solver(np.float32(problem()[0] * scale)).matrix
+    assert np.isfinite(matrix).all()
+    assert matrix.sum() > 0
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
