@@ -1,0 +1,1 @@
+"""Alignment during training: the loss, and the callback that adds it to any module."""
