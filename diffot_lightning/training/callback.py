@@ -1,0 +1,192 @@
+"""The callback: one added line adapts a LightningModule to an unlabelled domain."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from diffot_lightning._tensors import check_choice, check_count, check_positive
+from diffot_lightning.solvers import Plan
+from diffot_lightning.training.fit import Fit
+from diffot_lightning.training.internals import Callback
+from diffot_lightning.training.loss import Alignment, AlignmentLoss
+from diffot_lightning.training.presets import find_preset
+from diffot_lightning.training.progress import Progress
+from diffot_lightning.training.stream import check_target
+
+
+class DiffusionOT(Callback):
+    """Adapt the module being trained to an unlabelled target domain.
+
+    At each step the callback replays your ``training_step`` on a target batch, as far as the
+    predictions, and adds an :class:`AlignmentLoss` to the loss that you return. Under DDP the
+    target is sharded, and one plan spans the global batch.
+
+    Parameters
+    ----------
+    target
+        A DataLoader, a Dataset, or the name of a datamodule method that returns one. Its items
+        are ``x``, ``(x,)``, ``(x, y)`` or a dict, and any labels are ignored. It is always
+        shuffled. The batch size is per rank; a Dataset takes the source loader's.
+    loss
+        An :class:`AlignmentLoss`, or the name of a preset.
+    weight
+        Multiplies the loss. At 0 everything is run and logged, and no gradient is added.
+    warmup
+        How many optimiser steps to train on the source alone, counted from when the callback was
+        attached, before aligning at full strength. By default a ``loss`` that you give starts at
+        once, and the default loss is eased in.
+    features
+        The path of the submodule whose output to align, averaged over any positions. By default
+        the features are the head's input, before dropout.
+    head
+        The path of the layer that predicts. By default, the one whose output your loss is given.
+    labels
+        The key or index of the source's labels in a batch, a function of the batch, or False for
+        none. By default, whatever your loss is given.
+    forward
+        What batch norm normalises by. ``"joint"``: both domains together. ``"separate"``: each
+        domain by itself, as in the published recipes. ``"auto"``: joint where the batches can be
+        joined, and otherwise the source's statistics for both.
+    target_forward
+        A function of ``(module, batch)`` that runs the network, to replace the replay where a step
+        has side effects. The batch has the structure of a source batch.
+    score_rows
+        About how many target rows to score without labels at each validation, or 0 for none.
+
+    Attributes
+    ----------
+    alignment : Alignment or None
+        The latest step's plan, terms and features, detached.
+    """
+
+    def __init__(
+        self,
+        target: Dataset | DataLoader | str,
+        *,
+        loss: AlignmentLoss | str | None = None,
+        weight: float = 1.0,
+        warmup: int | None = None,
+        features: str | nn.Module | None = None,
+        head: str | nn.Module | None = None,
+        labels: bool | int | str | Callable[[Any], Tensor] | None = None,
+        forward: Literal["auto", "joint", "separate"] = "auto",
+        target_forward: Callable[[Any, Any], Any] | None = None,
+        score_rows: int = 2048,
+    ) -> None:
+        if not isinstance(target, str):
+            check_target(target)
+        check_positive("weight", weight, or_zero=True)
+        check_count("warmup", 0 if warmup is None else warmup, least=0)
+        check_count("score_rows", score_rows, least=0)
+        check_choice("forward", forward, ("auto", "joint", "separate"))
+        self.eased = loss is None and warmup is None
+        if isinstance(loss, str):
+            if (stages := find_preset(loss).stages) > 1:
+                rank_zero_warn(
+                    f"{loss!r} was published with {stages} stages, and the callback runs it in "
+                    "one stage. AlignedClassifier has two-stage training."
+                )
+            loss = AlignmentLoss.from_preset(loss)
+        if not isinstance(loss, AlignmentLoss | None):
+            raise TypeError(f"loss= must be an AlignmentLoss or a preset's name, not {loss!r}.")
+        self.target = target
+        self.loss = AlignmentLoss() if loss is None else loss
+        self.weight = weight
+        self.warmup = warmup or 0
+        self.features = features
+        self.head = head
+        self.labels = labels
+        self.forward = forward
+        self.target_forward = target_forward
+        self.score_rows = score_rows
+        self.alignment: Alignment | None = None
+        self._progress: Progress | None = None
+        self._fit: Fit | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        """The latest step's plan."""
+        return self.alignment.plan if self.alignment else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._progress.state_dict() if self._progress else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._progress = Progress.from_state_dict(state_dict)
+        if self._fit is not None:
+            self._fit.resume(self._progress)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._close()
+        _check_trainer(self, trainer, pl_module)
+        if self._progress is None or trainer.global_step == 0:
+            self._progress = Progress(seed=trainer.strategy.broadcast(torch.initial_seed() % 2**32))
+        self._fit = Fit(self, trainer, self._progress)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        if self._fit is not None:
+            self._fit.begin_batch()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._fit is not None:
+            self._fit.protect_weights()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        if self._fit is not None:
+            self._fit.end_batch()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None and not trainer.sanity_checking:
+            self._fit.log_scores()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        monitors = (str(getattr(callback, "monitor", "")) for callback in trainer.callbacks)
+        wanted = any(monitor.startswith("diffot/target_") for monitor in monitors)
+        if self._fit is not None and wanted and not sum(trainer.num_val_batches):
+            self._fit.log_scores()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._fit is not None:
+            self._fit.close()
+        self._fit = None
+
+
+def _check_trainer(callback: DiffusionOT, trainer: Any, module: Any) -> None:
+    """Refuse the set-ups in which the added loss is known to be wrong."""
+    if sum(isinstance(other, DiffusionOT) for other in trainer.callbacks) > 1:
+        raise ValueError(
+            "A trainer takes one DiffusionOT. For several targets, pass target= a ConcatDataset."
+        )
+    if not module.automatic_optimization:
+        raise ValueError(
+            "DiffusionOT needs automatic_optimization=True. Under manual optimisation, add "
+            "AlignmentLoss to your loss yourself."
+        )
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise ValueError(
+            "DiffusionOT cannot replay a training_step(dataloader_iter). Take a batch instead, or "
+            "add AlignmentLoss to your loss yourself."
+        )
+    strategies = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if strategies & {"FSDPStrategy", "DeepSpeedStrategy"} and (
+        callback.target_forward is None or callback.forward == "joint"
+    ):
+        raise ValueError(
+            f"Stopping a replay inside a module leaves {type(trainer.strategy).__name__}'s shards "
+            "gathered. Pass target_forward= a function of (module, batch) that runs the network, "
+            "and leave forward= at 'auto'."
+        )

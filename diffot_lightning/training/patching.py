@@ -1,0 +1,116 @@
+"""Temporary changes to users' objects and to the random state, each undone on the way out."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_ABSENT = object()
+
+
+class Stop(BaseException):
+    """Ends a replay early. It is no Exception, so that a user's ``except`` lets it through."""
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Hide an attribute of one object behind ``value``."""
+    attributes = vars(owner)
+    before = attributes.get(name, _ABSENT)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = before
+
+
+def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
+    """Route a module's ``forward`` through ``wrapper(module, forward, args, kwargs)``.
+
+    Unlike a hook, this also sees ``module.forward(x)`` called directly, and can skip the call.
+    """
+    forward = module.forward
+
+    @wraps(type(module).forward)
+    def routed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self is not module:  # a deep copy made meanwhile must run its own weights, unwatched
+            return type(self).forward(self, *args, **kwargs)
+        return wrapper(module, forward, args, kwargs)
+
+    return shadowed(module, "forward", MethodType(routed, module))
+
+
+@contextmanager
+def kept_attributes(owner: Any) -> Iterator[None]:
+    """Undo assignments to an object's attributes, and appends to its lists."""
+    before = dict(vars(owner))
+    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
+    try:
+        yield
+    finally:
+        vars(owner).clear()
+        vars(owner).update(before)
+        for values, length in lengths:
+            del values[length:]
+
+
+@contextmanager
+def kept_buffers(module: nn.Module) -> Iterator[None]:
+    """Undo changes to a module's buffers. Nothing run inside can be backpropagated after."""
+    before = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for buffer, values in before:
+                buffer.copy_(values)
+
+
+class RandomState:
+    """A snapshot of the generators of Python, NumPy, torch and one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.python = random.getstate()
+        self.numpy = np.random.get_state()  # noqa: NPY002 (users' transforms draw from it)
+        self.torch = torch.get_rng_state()
+        if device.type != "cpu":
+            self.accelerator = torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        """Put the generators back as they were."""
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)  # noqa: NPY002
+        torch.set_rng_state(self.torch)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+
+
+@contextmanager
+def kept_randomness(device: torch.device) -> Iterator[None]:
+    """Undo every random draw."""
+    state = RandomState(device)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+@contextmanager
+def seeded(*entropy: int) -> Iterator[None]:
+    """Make the CPU's random draws a function of ``entropy``, and leave no trace of them."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    with kept_randomness(torch.device("cpu")):
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        yield
