@@ -78,8 +78,8 @@ def run_study(
     runs = []
     for job in (progress := tqdm(_plain(jobs), desc=name, unit="run", delay=2, mininterval=2)):
         progress.set_postfix(job, refresh=False)
-        key = _key([job, settings, origin, provenance.source_digest()])
-        saved = output_folder() / "runs" / name / f"{key}.json"
+        identity = key([job, settings, origin, provenance.source_digest()])
+        saved = output_folder() / "runs" / name / f"{identity}.json"
         if not saved.exists():
             start = time.perf_counter()
             rows = measure(**job)
@@ -145,9 +145,9 @@ def _recorded_with(name: str, settings: Row) -> dict[str, Any]:
 
 def _record(name: str, settings: Row, run: Row, origin: Row) -> None:
     study = _recorded_with(name, settings)
-    by_job = {_key(old["job"]): old for old in study["runs"]}
-    by_job[_key(run["job"])] = {**run, "origin": _key(origin)}
-    origins = study["origins"] | {_key(origin): origin}
+    by_job = {key(old["job"]): old for old in study["runs"]}
+    by_job[key(run["job"])] = {**run, "origin": key(origin)}
+    origins = study["origins"] | {key(origin): origin}
     in_use = {kept["origin"]: origins[kept["origin"]] for kept in by_job.values()}
     head = json.dumps({"format": FORMAT, "settings": settings, "origins": in_use}, indent=1)
     # One run a line keeps the file short and its diffs readable.
@@ -172,5 +172,6 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
-def _key(value: Any) -> str:
+def key(value: Any) -> str:
+    """A short digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
