@@ -18,7 +18,9 @@ def as_float(values: Any, name: str) -> Tensor:
         if np.iscomplexobj(array):
             raise ValueError(f"{name} is complex. Pass its real and imaginary parts as columns.")
         single = array.dtype in (np.float16, np.float32)
-        values = torch.from_numpy(np.require(array, np.float32 if single else np.float64, "CW"))
+        values = torch.from_numpy(
+            np.require(array, np.float32 if single else np.float64, ["C", "W"])
+        )
     return at_least_float32(values.detach())
 
 
@@ -49,7 +51,8 @@ def check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32, whose rounding a small regulariser would magnify."""
-    matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    matmul = backend.matmul
     before = matmul.fp32_precision
     reduced = before in ("tf32", "bf16")
     if reduced:

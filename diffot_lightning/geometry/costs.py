@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffot_lightning._kernels import exp_
 from diffot_lightning._tensors import (
     as_float,
     check_choice,
@@ -25,9 +26,6 @@ from diffot_lightning.geometry.distances import (
     typical_rows,
 )
 from diffot_lightning.geometry.walks import ClassWalk, NeighborWalk
-
-# The plan is far more sensitive to the median across domains than to those within them.
-_CROSS_MEDIAN_ROWS = 2048
 
 
 class Cost(Protocol):
@@ -83,30 +81,37 @@ class DiffusionCost:
         check_choice("across", self.across, METRICS)
         check_choice("stochastic", self.stochastic, ("doubly", "row"))
 
-    @torch.no_grad()
     def __call__(
         self, xs: Tensor, ys: Tensor | None, xt: Tensor, yt: Tensor | None = None
     ) -> Tensor:
         """Return the (n, m) cost. A domain without labels walks to its neighbours."""
-        with full_precision(xs.device):
+        with torch.inference_mode(), full_precision(xs.device):
             source, target = self._walk(xs, ys, self.eps[0]), self._walk(xt, yt, self.eps[2])
-            # Q is held transposed, because a walk acts on rows and the target's comes first.
-            points_s, points_t = embed(torch.cat([xs, xt]), self.across).split([len(xs), len(xt)])
-            distances = centred_distances(points_t, points_s)
-            scale = self.eps[1] * median(distances[typical_rows(points_t, _CROSS_MEDIAN_ROWS)])
-            log_kernel = distances.mul_(-1 / scale)
+            log_kernel = self._cross(xs, xt)
 
             # Every point walks to itself, so S is no smaller than about Q. Plain products are
             # therefore exact in any precision that holds Q's smallest entry.
             depth = -float(log_kernel.amin())
             if depth > _depth_held_by(torch.float64):
                 across = target.T.apply_log(log_kernel.log_softmax(0))
-                return source.apply_log(across.T).neg_()
-            if depth > _depth_held_by(log_kernel.dtype):
-                log_kernel = log_kernel.double()
-            kernel = log_kernel.exp_()
-            across = target.T.apply(kernel.div_(kernel.sum(0)))
-            return source.apply(across.T.contiguous()).log_().neg_().to(xs.dtype)
+                log_walk = source.apply_log(across.T)
+            else:
+                kernel = exp_(
+                    log_kernel.double() if depth > _depth_held_by(xs.dtype) else log_kernel
+                )
+                across = target.T.apply(kernel.mul_(1 / kernel.sum(0)))
+                # Fresh memory costs more than a pass over it, so the transpose reuses the kernel's.
+                across = kernel.view(len(xs), len(xt)).copy_(across.T)
+                log_walk = source.apply(across).log_()
+        return log_walk.neg().to(xs.dtype)  # outside inference mode, to be an ordinary tensor
+
+    def _cross(self, xs: Tensor, xt: Tensor) -> Tensor:
+        """The log of the cross kernel, transposed: walks act on rows, and the target's is first."""
+        source, target = embed(torch.cat([xs, xt]), self.across).split([len(xs), len(xt)])
+        distances = centred_distances(target, source)
+        # The plan is more sensitive to this median than to those within the domains.
+        sample = distances[typical_rows(target, 4 * self.median_rows)]
+        return distances.mul_(-1 / (self.eps[1] * median(sample)))
 
     def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> ClassWalk | NeighborWalk:
         points = embed(points, self.within)

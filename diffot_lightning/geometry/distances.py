@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffot_lightning._kernels import inner_products
+
 METRICS = ("sqeuclidean", "cosine")
 
 
@@ -32,7 +34,7 @@ def centred_distances(x: Tensor, y: Tensor) -> Tensor:
     x_norm, y_norm = x.square().sum(-1, keepdim=True), y.square().sum(-1, keepdim=True)
     left = torch.cat([-2 * x, x_norm, torch.ones_like(x_norm)], -1)
     right = torch.cat([y, torch.ones_like(y_norm), y_norm], -1)
-    return left @ right.mT
+    return inner_products(left, right)
 
 
 def squared_euclidean(x: Tensor, y: Tensor) -> Tensor:

@@ -10,9 +10,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from diffot_lightning._kernels import exp_, inner_products
 from diffot_lightning.geometry.distances import centred_distances, median, nearest, typical_rows
 
-_MAX_SCALING_CHECKS = 250
+_MAX_SCALING_CHECKS = 400
+_CACHED = 2**18  # entries that fit in a core's cache
 _LOG_CHUNK = 2**24  # entries held at once by a product in the log domain
 
 
@@ -24,14 +26,15 @@ def _log_scalings(
         return -apply(ones).log(), torch.zeros_like(ones)
     # A symmetric update converges where alternating rows and columns crawls. The usual power
     # is 1/2; 2/3 damps both ends of a positive kernel's spectrum equally, and is faster.
-    tolerance = 1e-11 if ones.dtype == torch.float64 else 1e-4
-    scaling = apply(ones).rsqrt_().log_()
+    tolerance = 1e-11 if ones.dtype == torch.float64 else 1e-3
+    scaling = apply(ones).rsqrt_()
     for _ in range(_MAX_SCALING_CHECKS):
-        for _ in range(6):
-            excess = apply(scaling.exp()).log_().add_(scaling)
-            scaling.sub_(excess, alpha=2 / 3)
-        if not excess.abs().max() > tolerance:
+        for _ in range(4):
+            sums = apply(scaling).mul_(scaling)
+            scaling.mul_(sums.pow(-2 / 3))
+        if not torch.dist(sums, ones, torch.inf) > tolerance:
             break
+    scaling = scaling.log_()
     return scaling, scaling
 
 
@@ -40,9 +43,8 @@ class ClassWalk:
     """A walk that stays within each class. Classes of similar size share a padded stack."""
 
     #: Per stack, the rows of each class, (classes, size), and log P, (classes, size, size).
+    #: Padding is numbered one past the last row.
     stacks: list[tuple[Tensor, Tensor]]
-    #: Where each row lies once the stacks are laid end to end.
-    slots: Tensor
 
     @classmethod
     def build(
@@ -55,16 +57,16 @@ class ClassWalk:
         starts = counts.cumsum(0) - counts
         sizes = counts.tolist()
 
-        stacks, slots, filled = [], order.new_empty(len(order) + 1), 0
+        stacks = []
         for members in _similar_sizes(sizes):
             place = torch.arange(sizes[members[0]], device=points.device)
-            real = place < counts[members, None]
-            rows = order[starts[members, None] + place * real]
-            stacks.append((rows, cls._log_transitions(points[rows], real, scale, stochastic)))
-            here = torch.arange(filled, filled + rows.numel(), device=points.device)
-            slots[rows.where(real, len(order)).flatten()] = here  # padding lands past the end
-            filled += rows.numel()
-        return cls(stacks, slots[:-1])
+            chosen = torch.tensor(members, device=points.device)[:, None]
+            real = place < counts[chosen]
+            rows = order[starts[chosen] + place * real]
+            blocks = points.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            log_p = cls._log_transitions(blocks, real, scale, stochastic)
+            stacks.append((rows.where(real, len(points)), log_p))
+        return cls(stacks)
 
     @staticmethod
     def _log_transitions(points: Tensor, real: Tensor, scale: Tensor, stochastic: str) -> Tensor:
@@ -72,7 +74,7 @@ class ClassWalk:
         padding = torch.where(real, 0.0, -torch.inf)
         log_kernel.add_(padding[:, None]).add_(padding[..., None])
         log_kernel.diagonal(dim1=1, dim2=2).zero_()  # so padding walks to itself alone
-        kernel = log_kernel.exp()
+        kernel = exp_(log_kernel.clone())
         left, right = _log_scalings(
             lambda u: torch.bmm(u, kernel), torch.ones_like(kernel[:, :1]), stochastic
         )
@@ -81,25 +83,33 @@ class ClassWalk:
     @property
     def T(self) -> Self:
         """The transposed operator."""
-        return type(self)([(rows, log_p.mT) for rows, log_p in self.stacks], self.slots)
+        return type(self)([(rows, log_p.mT) for rows, log_p in self.stacks])
 
     def apply(self, values: Tensor) -> Tensor:
         """P @ values."""
-        parts = [
-            torch.bmm(log_p.to(values.dtype).exp(), values[rows]).flatten(0, 1)
-            for rows, log_p in self.stacks
-        ]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, self.slots)
+        result = values.new_empty(len(values) + 1, values.shape[1])
+        for rows, log_p in self.stacks:
+            # A few classes at a time, so that their rows are still in the cache for the product.
+            classes = max(1, _CACHED // (rows.shape[1] * values.shape[1]))
+            for some, p in zip(
+                rows.split(classes), exp_(log_p.to(values, copy=True)).split(classes), strict=True
+            ):
+                blocks = values.index_select(0, some.flatten() % len(values)).unflatten(
+                    0, some.shape
+                )
+                result.index_copy_(0, some.flatten(), inner_products(p, blocks.mT).flatten(0, 1))
+        return result[:-1]
 
     def apply_log(self, log_values: Tensor) -> Tensor:
         """log(P @ exp(log_values)), with no underflow."""
-        parts = []
+        result = log_values.new_empty(len(log_values) + 1, log_values.shape[1])
         for stack in self.stacks:
             for rows, log_p in zip(*stack, strict=True):
-                block = log_values[rows]
-                for chunk in log_p.split(max(1, _LOG_CHUNK // block.numel())):
-                    parts.append((chunk[..., None] + block).logsumexp(1))
-        return torch.cat(parts)[self.slots]
+                block = log_values[rows % len(log_values)]
+                step = max(1, _LOG_CHUNK // block.numel())
+                for some, chunk in zip(rows.split(step), log_p.split(step), strict=True):
+                    result[some] = (chunk[..., None] + block).logsumexp(1)
+        return result[:-1]
 
 
 def _similar_sizes(sizes: list[int]) -> list[list[int]]:

@@ -42,9 +42,8 @@ class Penalized(Marginal):
         return self.tau / (self.tau + reg)
 
     def want(self, log_sums: Tensor, potential: Tensor, reg: float) -> Tensor:
-        return self.log_weights.lerp(
-            (log_sums - potential).to(self.log_weights.dtype), reg / (self.tau + reg)
-        ).log_softmax(0)
+        wanted = (log_sums - potential).mul_(reg / (self.tau + reg))
+        return wanted.add_(self.log_weights, alpha=self.contraction(reg)).log_softmax(0)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from diffot_lightning._kernels import LOG2_E
 from diffot_lightning.solvers.base import check_minima
 from diffot_lightning.solvers.marginals import Marginal
 
@@ -46,9 +47,8 @@ class _Side:
         self.potential = self.potential + self.log_scaling
         self.log_scaling = torch.zeros_like(self.potential)
 
-    def update(self, sums: Tensor, relaxation: float) -> Tensor:
+    def update(self, log_sums: Tensor, relaxation: float) -> Tensor:
         """Rescale, given the sums before this side's scaling, and return the new scaling."""
-        log_sums = sums.log_()
         exact = self.rule.want(log_sums, self.potential, self.reg) - log_sums
         if relaxation > 1:
             # An overshoot no longer than this still raises the dual, so cannot diverge.
@@ -58,97 +58,100 @@ class _Side:
         self.log_scaling = exact.clamp_(-_REACH, _REACH)
         return self.log_scaling.exp()
 
-    def drift(self, sums: Tensor) -> Tensor:
+    def drift(self, log_sums: Tensor) -> Tensor:
         """How far, in logs, the scaling has taken the lines that carry mass from the kernel."""
-        return self.log_scaling.max().maximum(sums.max().log()).clamp_min_(0)
+        return self.log_scaling.maximum(log_sums).max().clamp_min_(0)
 
-    def error(self, sums: Tensor) -> Tensor:
+    def error(self, log_sums: Tensor) -> Tensor:
         """The L1 distance between this side's marginal and the one that it wants."""
-        log_sums = sums.log()
         wanted = self.rule.want(log_sums, self.potential, self.reg).exp()
-        return torch.dist(log_sums.add_(self.log_scaling).softmax(0), wanted, 1)
+        return torch.dist((log_sums + self.log_scaling).softmax(0), wanted, 1)
 
 
 def scale(
     cost: Tensor, reg: float, rows: Marginal, columns: Marginal, tol: float, max_iter: int
 ) -> Scaled:
     """Find the entropic plan of mass 1 whose marginals obey the two rules."""
-    # Taking out each row's and each column's minimum leaves a 1 in every line of the kernel.
-    row_min = cost.amin(1)
-    reduced = cost - row_min[:, None]
-    column_min = reduced.amin(0)
-    check_minima(torch.cat([row_min, column_min]))
-    reduced.sub_(column_min)
-    offset = row_min.min()
-    row_min = row_min - offset
-
+    problem = _Problem(cost)
     regs = [reg]
     if rows.contraction(reg) > 0.995:
         # Stiff marginals can push potentials across the whole cost, one small step at a time.
         # Larger regularisers cover that ground quickly.
-        spread = float(reduced.nan_to_num(posinf=0).amax() + row_min.max() + column_min.max())
+        spread = problem.spread()
         while spread / regs[0] > _EASY_SPREAD:
             regs.insert(0, 4 * regs[0])
         if spread / reg > _FLOAT32_SPREAD:
-            row_min, column_min = row_min.double(), column_min.double()
-            reduced = (cost.double() - offset).sub_(row_min[:, None]).sub_(column_min)
+            problem = _Problem(cost.double())
 
-    f, g, done, kernel = row_min, column_min, 0, torch.empty_like(reduced)
-    for stage in regs:
-        left, right = _Side(rows, f, stage), _Side(columns, g, stage)
-        problem = _Problem(reduced, row_min / stage, column_min / stage, stage, kernel)
-        if stage == reg:
-            steps, residual = _iterate(problem, left, right, tol, max_iter - done)
-        else:
-            steps, _ = _iterate(problem, left, right, 10 * tol, max_iter // (4 * len(regs)))
-        done += steps
-        f, g = ((side.potential + side.log_scaling) * stage for side in (left, right))
+    f, g, done = problem.row_min, problem.column_min, 0
+    with torch.inference_mode():  # which takes a third off the cost of each small operation
+        for stage in regs:
+            left, right = _Side(rows, f, stage), _Side(columns, g, stage)
+            if stage == reg:
+                steps, residual = _iterate(problem, left, right, tol, max_iter - done)
+            else:
+                steps, _ = _iterate(problem, left, right, 10 * tol, max_iter // (4 * len(regs)))
+            done += steps
+            f, g = ((side.potential + side.log_scaling) * stage for side in (left, right))
 
     # Entries at the floor stand for ones that are smaller still, or forbidden.
-    torch.threshold_(kernel, 2 * math.exp(_FLOOR), 0.0)
+    kernel = torch.threshold_(problem.kernel, 2 * math.exp(_FLOOR), 0.0)
     u, v = left.log_scaling.exp(), right.log_scaling.exp()
-    total = (u @ (kernel @ v)).clamp_min(torch.finfo(u.dtype).tiny)
-    matrix = kernel.mul_((u / total)[:, None]).mul_(v).to(cost.dtype)
-    return Scaled(
-        matrix, (f.double() + offset) / reg - total.log(), g.double() / reg, done, residual
-    )
+    total = (u @ kernel.mul_(v).sum(1)).clamp_min(torch.finfo(u.dtype).tiny)
+    matrix = kernel.mul_((u / total)[:, None]).to(cost.dtype)
+    f = (f.double() + problem.offset) / reg - total.log()
+    return Scaled(matrix, f, g.double() / reg, done, residual)
 
 
-@dataclass(frozen=True)
 class _Problem:
-    """A cost less its row and column minima, which are in units of ``reg``, and its kernel."""
+    """A cost, and the one buffer that holds its kernel."""
 
-    reduced: Tensor
-    row_min: Tensor
-    column_min: Tensor
-    reg: float
-    kernel: Tensor
+    def __init__(self, cost: Tensor) -> None:
+        # Taking out each row's and each column's minimum leaves a 1 in every line of the kernel.
+        self.cost = cost
+        self._lowest = cost.amin(1, keepdim=True)
+        self.kernel = cost - self._lowest
+        self.column_min = self.kernel.amin(0)
+        check_minima(torch.cat([self._lowest[:, 0], self.column_min]))
+        self.offset = self._lowest.min()
+        self.row_min = self._lowest[:, 0] - self.offset
+        self._untouched = True
+
+    def spread(self) -> float:
+        """The range of the cost's finite entries."""
+        return float(self.cost.nan_to_num(posinf=-math.inf).amax() - self.offset)
 
     def fold(self, left: _Side, right: _Side) -> Tensor:
         """Rebuild the kernel with both scalings in it."""
         left.fold()
         right.fold()
-        rows, columns = left.potential - self.row_min, right.potential - self.column_min
-        torch.add(rows[:, None], self.reduced, alpha=-1 / self.reg, out=self.kernel)
-        return self.kernel.add_(columns).clamp_(_FLOOR, _REACH).exp_()
+        if not self._untouched:
+            torch.sub(self.cost, self._lowest, out=self.kernel)
+        exponent = self.kernel.sub_(self.column_min).mul_(-LOG2_E / left.reg)
+        if not self._untouched:
+            exponent.add_((left.potential - self.row_min / left.reg)[:, None], alpha=LOG2_E)
+            exponent.add_(right.potential - self.column_min / left.reg, alpha=LOG2_E)
+        self._untouched = False
+        return exponent.clamp_(_FLOOR * LOG2_E, _REACH * LOG2_E).exp2_()
 
 
 def _iterate(
     problem: _Problem, left: _Side, right: _Side, tol: float, max_iter: int
 ) -> tuple[int, float]:
     """Update the two sides in turn, and return the number of iterations and the residual."""
-    fastest = min(1.95, _best_relaxation(left.rule.contraction(problem.reg) ** 2))
+    fastest = min(1.95, _best_relaxation(left.rule.contraction(left.reg) ** 2))
     fastest = fastest if left.rule.smooth else 1.0
     relaxation = min(fastest, 1.6)
     kernel = problem.fold(left, right)
-    row_sums, done, residual = kernel.sum(1), 0, math.inf
+    # Both sums are held as logs, and leave out their own side's scaling.
+    transposed, row_sums, done, residual = kernel.T, kernel.sum(1).log_(), 0, math.inf
     while done < max_iter:
         steps = min(_CHECK_EVERY, max_iter - done)
         for step in range(steps):
             # The first scalings only set the kernel's level, so are not worth overshooting.
             weight = relaxation if done + step else 1.0
-            column_sums = left.update(row_sums, weight) @ kernel
-            row_sums = kernel @ right.update(column_sums.clone(), weight)
+            column_sums = transposed.mv(left.update(row_sums, weight)).log_()
+            row_sums = kernel.mv(right.update(column_sums, weight)).log_()
         done += steps
 
         error = left.error(row_sums) + right.error(column_sums)
@@ -157,8 +160,7 @@ def _iterate(
         if residual <= tol and drifted <= _REACH:
             break
         if drifted > _REFOLD:
-            kernel = problem.fold(left, right)
-            row_sums = kernel.sum(1)
+            row_sums = problem.fold(left, right).sum(1).log_()
         elif residual < min(before, 0.1) and before < math.inf:
             # Young's relation gives the plain iteration's rate from the rate that we observe.
             rate = (residual / before) ** (1 / steps)

@@ -35,7 +35,13 @@ class LabelLoss(ABC):
 
     @abstractmethod
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
-        """The (..., n, m) loss of every pair."""
+        """The (n, m) loss of every pair."""
+
+    def add_pairwise(
+        self, out: Tensor, weight: float, encoded: Tensor, predictions: Tensor
+    ) -> None:
+        """Add ``weight`` times the pairwise loss to ``out``."""
+        out.add_(self.pairwise(encoded, predictions), alpha=weight)
 
     def transported(self, plan: Tensor, encoded: Tensor, predictions: Tensor) -> Tensor:
         """The loss summed under an (n, m) plan."""
@@ -50,7 +56,13 @@ class _Factored(LabelLoss):
 
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
         left, right = self._factors(encoded, predictions)
-        return left @ right.mT
+        return left @ right.T
+
+    def add_pairwise(
+        self, out: Tensor, weight: float, encoded: Tensor, predictions: Tensor
+    ) -> None:
+        left, right = self._factors(encoded, predictions)
+        out.addmm_(left, right.T, alpha=weight)
 
     def transported(self, plan: Tensor, encoded: Tensor, predictions: Tensor) -> Tensor:
         left, right = self._factors(encoded, predictions)
@@ -142,9 +154,8 @@ def infer_label_loss(labels: Tensor, predictions: Tensor) -> LabelLoss:
             return CrossEntropy()
         if ((labels == 0) | (labels == 1)).all():
             return BinaryCrossEntropy()
-    elif width > 1 and labels.shape[1:] == (width,) and labels.min() >= 0:
-        if ((labels.sum(1) - 1).abs() < 0.02).all():
-            return CrossEntropy()
+    elif width > 1 and labels.shape[1:] == (width,) and ((labels.sum(1) - 1).abs() < 0.02).all():
+        return CrossEntropy()
     raise ValueError(
         f"Labels of shape {(*labels.shape,)} and type {labels.dtype} could belong to several "
         "tasks. Name yours with AlignmentLoss(label_loss=...): CrossEntropy(), "

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from diffot_lightning._kernels import inner_products
 from diffot_lightning._tensors import at_least_float32, check_count, check_positive, full_precision
 from diffot_lightning.geometry import Cost
 from diffot_lightning.solvers import Plan, Solver
@@ -194,23 +195,6 @@ class AlignmentLoss(nn.Module):
             loss = loss.detach() + ranks * (loss - loss.detach()) if ranks > 1 else loss
             return Alignment(loss, features.detach(), labels.detach(), plan, fixed, ranks, True)
 
-    def pair_loss(
-        self,
-        source_features: Tensor,
-        source_labels: Tensor,
-        target_features: Tensor,
-        target_logits: Tensor,
-        mass: Tensor,
-    ) -> Tensor:
-        """The loss of rows that are already matched: row i with row i, by ``mass[i]``."""
-        with full_precision(source_features.device):
-            source, target, logits = map(_matrix, (source_features, target_features, target_logits))
-            task = self.label_loss or infer_label_loss(source_labels, logits)
-            labels = task.pairwise(task.encode(source_labels, logits)[:, None], logits[:, None])
-            distances = (source - target).square().sum(1)
-            prices = self.feature_weight * distances + self.label_weight * labels[:, 0, 0]
-            return (mass * prices).sum()
-
     def _domains(
         self,
         source: Tensor,
@@ -261,8 +245,9 @@ class AlignmentLoss(nn.Module):
         else:
             prices = domains.source.new_zeros(len(domains.source), len(domains.target))
         if self.label_weight and domains.task:
-            misfit = domains.task.pairwise(domains.labels, domains.predictions)
-            prices.add_(misfit, alpha=self.label_weight)
+            domains.task.add_pairwise(
+                prices, self.label_weight, domains.labels, domains.predictions
+            )
         return prices
 
 
@@ -271,7 +256,10 @@ def transported_distance(plan: Tensor, domains: Domains) -> Tensor:
     centre = domains.source.detach().mean(0)  # or an offset would cancel badly in the expansion
     source, target = domains.source - centre, domains.target - centre
     own = plan.sum(1) @ source.square().sum(1) + plan.sum(0) @ target.square().sum(1)
-    return own - 2 * (source * (plan @ target)).sum()
+    # The cross term is linear in each domain, so each gets its gradient from one fixed product.
+    by_source = (source * inner_products(plan, target.detach().T)).sum()
+    by_target = (target * inner_products(source.detach().T, plan.T).T).sum()
+    return own - 2 * (by_source + (by_target - by_target.detach()))
 
 
 def _matrix(values: Tensor) -> Tensor:

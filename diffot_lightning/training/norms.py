@@ -5,7 +5,7 @@ time, and then fails on one domain or the other. So both domains share statistic
 joined batch where it can be joined, and the source's where it cannot.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -138,7 +138,7 @@ def _row_shapes(tensors: dict[batches.Path, Tensor]) -> dict[batches.Path, Any]:
 class SourceStatistics(TorchFunctionMode):
     """Normalises the target by the source batch's statistics, and differentiates through them."""
 
-    def __init__(self, norms: list[nn.Module], source: Trace | None) -> None:
+    def __init__(self, norms: Sequence[nn.Module], source: Trace | None) -> None:
         super().__init__()
         self.norms = norms
         calls = source.calls if source else {}

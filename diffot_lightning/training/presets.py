@@ -43,7 +43,7 @@ class Preset:
 
 
 #: A plan needs no more accuracy than this for the gradient to be within 1% of the exact one.
-TRAINING_TOL = 2e-3
+TRAINING_TOL = 5e-3
 
 _PLAIN = EuclideanCost()
 _WALK = DiffusionCost(within="cosine", median_rows=128)

@@ -36,7 +36,7 @@ class Position:
 
 def check_target(target: Any) -> None:
     """Raise if ``target`` is plainly unusable."""
-    data = target.dataset if isinstance(target, DataLoader) else target
+    data: Any = target.dataset if isinstance(target, DataLoader) else target
     if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
         raise TypeError("target= is an iterator, which runs out. Pass a DataLoader or a Dataset.")
     if isinstance(data, IterableDataset):

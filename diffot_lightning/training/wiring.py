@@ -267,12 +267,9 @@ def find(lineage: Lineage, hints: Hints, batch: Any) -> tuple[Wiring, list[Visit
     main = _main(candidates) if candidates else None
     features = _first_visit(lineage, hints.features, "features")
     head = _first_visit(lineage, hints.head, "head")
-    if (
-        main is not None
-        and main.origin.layer
-        and (head is None or head.module is main.visit.module)
-    ):  # type: ignore[union-attr]
-        head, call = main.origin.layer
+    layer = main.origin.layer if main else None
+    if layer is not None and hints.head in (None, layer[0].module):
+        head, call = layer
         unread = [LayerCall(None, None, None)] * head.number
         lineage.calls[head.module] = [*unread, call]
     if features is None and head is None:
@@ -291,7 +288,7 @@ def find(lineage: Lineage, hints: Hints, batch: Any) -> tuple[Wiring, list[Visit
     )
     wiring = Wiring(
         features=hints.features,
-        head=head and head.module,
+        head=head.module if head else None,
         head_call=head.number if head else 0,
         loss=None,
         direct=True,

@@ -1,0 +1,34 @@
+"""The two dense operations that dominate a step, by the fastest route that torch has."""
+
+import math
+import platform
+
+import torch
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_WORTH_A_PLAN = 2**22  # multiplications; oneDNN plans each new shape before it runs it
+
+
+def inner_products(x: Tensor, y: Tensor) -> Tensor:
+    """``x @ y.mT`` for matrices or stacks of them, outside autograd.
+
+    Torch's float32 product on x86 is MKL's, which leaves half of an AMD core idle. oneDNN's ships
+    with torch too, and picks its instructions by what the processor can do.
+    """
+    work = x.shape[-2] * x.shape[-1] * y.shape[-2]
+    if not (_ONEDNN and x.is_cpu and x.dtype == torch.float32 and work >= _WORTH_A_PLAN):
+        return x @ y.mT
+    if x.ndim == 3 and len(x) == 1:
+        return inner_products(x[0], y[0])[None]
+    if x.ndim == 3:
+        return torch.stack([inner_products(*pair) for pair in zip(x, y, strict=True)])
+    y = y if y.is_contiguous() or y.T.is_contiguous() else y.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.detach(), y.detach(), None, "none", [], "")
+
+
+def exp_(values: Tensor) -> Tensor:
+    """``values.exp_()``. Torch's base-2 exponential is several times as fast on the CPU."""
+    return values.mul_(LOG2_E).exp2_()
