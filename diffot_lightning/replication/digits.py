@@ -46,6 +46,7 @@ TABLE_6: dict[str, list[tuple[float, ...]]] = {
     "Diffusion": [(99.15, 99.23, 99.19), (98.90, 98.87, 98.84), (97.81, 98.11, 97.51)],
 }
 
+_QUICK = ["source-only", "jumbot", "diffusion", "euclidean-control"]
 _PAPER = ("large", 10, 100)
 # MNIST and SVHN have 8 and 10 times as many source images as USPS, and so as many more steps.
 _LAPTOP = {
@@ -80,7 +81,7 @@ def run(
     tables = []
     for task, paths in files.items():
         usual_network, source_epochs, usual_epochs = by_profile(
-            profile, quick=("tiny", 10, 12), cpu=_LAPTOP.get(task, _PAPER), paper=_PAPER
+            profile, quick=("tiny", 6, 6), cpu=_LAPTOP.get(task, _PAPER), paper=_PAPER
         )
         schedule = Schedule(
             one_of("network", network or usual_network, NETWORKS),
@@ -92,7 +93,7 @@ def run(
         jobs = results.grid(
             task=[task],
             seed=range(seed, seed + (seeds or (PAPER_SEEDS if profile == "paper" else 1))),
-            method=chosen("method", methods, DIGIT_METHODS),
+            method=chosen("method", methods, DIGIT_METHODS, _QUICK if profile == "quick" else None),
         )
         tables.append(
             results.run_study(
