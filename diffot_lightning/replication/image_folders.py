@@ -119,6 +119,8 @@ def parse_list(listing: Path) -> dict[int, tuple[PurePosixPath, int]]:
                 f"Line {number} of {listing} is {line!r}. Each line must be a path, a space and "
                 "a class number, such as 'Art/Drill/00014.jpg 0'."
             )
+    if not entries:
+        raise ValueError(f"{listing} is empty. Delete it to read the class folders instead.")
     return entries
 
 

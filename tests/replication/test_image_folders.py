@@ -96,6 +96,14 @@ def test_a_bad_line_is_named(tmp_path, line, error):
         read_domains(tmp_path)
 
 
+def test_an_empty_list_does_not_drop_its_domain(tmp_path):
+    for domain in ("Art", "Clipart", "Product"):
+        write(tmp_path, domain)
+    (tmp_path / "Art.txt").touch()
+    with pytest.raises(ValueError, match=r"Art\.txt is empty"):
+        read_domains(tmp_path)
+
+
 def test_the_real_lists(data_dir, tmp_path):
     zipfile.ZipFile(data_dir / "image_lists_no_images.zip").extractall(tmp_path)
     home = [row for path in tmp_path.glob("office_home/*") for row in parse_list(path).values()]
