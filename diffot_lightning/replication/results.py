@@ -113,7 +113,7 @@ def describe(name: str) -> str:
     minutes = sum(run["seconds"] for run in study["runs"]) / 60
     return (
         f"From `results/{name}.json`: {len(study['runs'])} run{'s' * (len(study['runs']) > 1)}, "
-        f"{minutes:.1f} minutes in all, at commit {commits}, on {machines}."
+        f"{minutes:.1f} minutes of wall time, at commit {commits}, on {machines}."
     )
 
 

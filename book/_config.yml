@@ -1,0 +1,33 @@
+title: Diffusion-OT for Lightning
+author: the diffot_lightning developers
+copyright: "2027"
+only_build_toc_files: true
+
+# _ext/run_notebooks.py runs them through papermill instead, so that they take parameters.
+execute:
+  execute_notebooks: "off"
+
+parse:
+  myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
+
+sphinx:
+  local_extensions:
+    run_notebooks: _ext
+  extra_extensions:
+    - sphinx.ext.autodoc
+    - sphinx.ext.napoleon
+    - sphinx-mathjax-offline
+  recursive_update: true
+  config:
+    autodoc_member_order: bysource
+    autodoc_typehints: none
+    add_module_names: false
+    default_role: literal
+    myst_heading_anchors: 3
+    napoleon_use_ivar: true
+    nb_output_stderr: remove
+    nb_render_markdown_format: myst
+    toc_object_entries_show_parents: hide
+    html_theme_options:
+      navbar_persistent: []
+      use_download_button: false
