@@ -1,0 +1,65 @@
+"""How TransportClassifier chooses what it was not told, from the sources alone."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from diffot_lightning.estimators.discriminant import ShrunkDiscriminant
+from diffot_lightning.estimators.transport import DiffusionTransport
+from diffot_lightning.solvers import Sinkhorn
+
+_WIDE = 100  # from this many features on, a hyperplane usually separates the classes
+_PROBE_ROWS = 1500
+_KERNEL_MUST_GAIN = 0.05  # a linear rule survives a shift better, so it wins close contests
+
+
+@dataclass(frozen=True)
+class Standardising:
+    """Centre a domain of vectors and bring it to unit size: recentring, for vectors."""
+
+    mean: np.ndarray
+    factor: np.ndarray
+
+    @classmethod
+    def fit(cls, X: np.ndarray, each_feature: bool) -> Self:
+        """Scale each feature apart, or all by one factor, which keeps their relative sizes."""
+        mean, variance = X.mean(0, dtype=np.float64), X.var(0, dtype=np.float64)
+        variance[np.ptp(X, axis=0) == 0] = 0  # rounding in the mean would leave a trace
+        deviation = np.sqrt(variance if each_feature else variance.mean(keepdims=True))
+        return cls(mean, 1 / np.where(deviation > 0, deviation, np.inf))
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        """Map (n, d) rows, each independently of the others."""
+        centred = X - self.mean
+        centred *= self.factor
+        return centred
+
+
+def default_transport(linear: bool) -> DiffusionTransport:
+    """A smooth plan. It draws the classes together, which only a linear rule shrugs off."""
+    return DiffusionTransport(solver=Sinkhorn(1.0 if linear else 0.6, tol=1e-3), normalize="spread")
+
+
+def default_classifier(linear: bool) -> ShrunkDiscriminant:
+    """A heavily shrunk linear discriminant, or a lightly shrunk one on a Gaussian kernel."""
+    return ShrunkDiscriminant(0.9) if linear else ShrunkDiscriminant(0.1, landmarks=1000)
+
+
+def looks_linear(X: np.ndarray, y: np.ndarray) -> bool:
+    """Whether a linear classifier suits a source of vectors or matrices."""
+    if X.ndim == 3:
+        return True
+    if X.shape[1] < _WIDE:
+        return False
+    rows = np.random.default_rng(0).permutation(len(X))[:_PROBE_ROWS]
+    held_out, train = np.split(np.arange(len(rows)), [len(rows) // 3])
+    if len(held_out) < 1 / _KERNEL_MUST_GAIN:
+        return True
+
+    def score(linear: bool) -> float:
+        features, labels = Standardising.fit(X[rows], not linear)(X[rows]), y[rows]
+        model = default_classifier(linear).fit(features[train], labels[train])
+        return model.score(features[held_out], labels[held_out])
+
+    return score(linear=True) + _KERNEL_MUST_GAIN >= score(linear=False)
