@@ -25,6 +25,7 @@ from diffot_lightning.estimators.recipe import (
     default_classifier,
     default_transport,
     looks_linear,
+    plan_is_trusted,
 )
 from diffot_lightning.estimators.spd import LogChart, Recentring, check_covariances
 
@@ -48,7 +49,8 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
     Otherwise it follows a recipe that needs no tuning. Each domain is recentred, and each source
     is moved by a smooth diffusion plan. Covariances, and wide vectors that the source shows to be
     linearly separable, get a linear discriminant, which is then refitted to its own labels on the
-    target. Other vectors get a kernel discriminant, trained on the sources both moved and unmoved.
+    target. Other vectors get a kernel discriminant. The unmoved sources join the training set for
+    the kernel, and whenever the target is short or seems to have other class shares.
 
     Parameters
     ----------
@@ -235,8 +237,9 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
         moved, transports = self._move(target)
 
         own_linear = self.classifier is None and self._linear
-        keep = _unless_given(self.keep_source, self._by_recipe and not own_linear)
-        copies = [moved, self._sources] if keep and transports else [moved]
+        copies = [moved]
+        if transports and self._keeps_source(target, own_linear):
+            copies.append(self._sources)
         classifier = self._new_classifier().fit(
             np.concatenate([X for copy in copies for X in copy]),
             np.concatenate(self._labels * len(copies)),
@@ -251,6 +254,13 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
         self._maps = self._source_maps | maps
         self._default_map = maps[ids[0]] if len(ids) == 1 else None
         return self
+
+    def _keeps_source(self, target: np.ndarray, own_linear: bool) -> bool:
+        if self.keep_source != "auto" or not own_linear:
+            return _unless_given(self.keep_source, self._by_recipe)
+        return not plan_is_trusted(
+            np.concatenate(self._sources), np.concatenate(self._labels), target
+        )
 
     def _move(self, target: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
         """The sources in the target domain, and the transports that took them there."""

@@ -1,5 +1,7 @@
 """What the transports ask of the core: a cost in chosen units, and a plan that favours classes."""
 
+from typing import Any
+
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -12,10 +14,10 @@ from diffot_lightning.solvers import Sinkhorn
 _LASSO_STEPS = 10  # as in POT's SinkhornL1l2Transport, with which WBT was published
 
 
-def make_cost(name: str, eps: object, neighbors: int = 3) -> DiffusionCost | EuclideanCost:
+def make_cost(name: str, eps: Any, neighbors: int = 3) -> DiffusionCost | EuclideanCost:
     """The cost that ``name`` stands for."""
     check_choice("cost", name, ("diffusion", "euclidean"))
-    return EuclideanCost() if name == "euclidean" else DiffusionCost(eps, neighbors)  # type: ignore[arg-type]
+    return EuclideanCost() if name == "euclidean" else DiffusionCost(eps, neighbors)
 
 
 def rescale(cost: Tensor, normalize: str | None) -> Tensor:
@@ -30,7 +32,7 @@ def rescale(cost: Tensor, normalize: str | None) -> Tensor:
         unit = remainder.sub_(remainder.mean(1, keepdim=True)).square_().mean().sqrt()
         unit = unit.maximum(100 * torch.finfo(cost.dtype).eps * cost.mean())
     else:
-        unit = cost.max() if normalize == "max" else median(cost)
+        unit = cost.max() if normalize == "max" else torch.as_tensor(median(cost))
     return cost.div_(unit) if unit > 0 else cost
 
 

@@ -1,4 +1,4 @@
-"""How TransportClassifier chooses what it was not told, from the sources alone."""
+"""How TransportClassifier chooses what it was not told, without target labels."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +12,8 @@ from diffot_lightning.solvers import Sinkhorn
 _WIDE = 100  # from this many features on, a hyperplane usually separates the classes
 _PROBE_ROWS = 1500
 _KERNEL_MUST_GAIN = 0.05  # a linear rule survives a shift better, so it wins close contests
+_LEAST_ROWS_PER_FEATURE = 0.25
+_MOST_SHARE_GAP = 0.25  # in total variation, between the sources' classes and the target's
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,16 @@ def looks_linear(X: np.ndarray, y: np.ndarray) -> bool:
         return model.score(features[held_out], labels[held_out])
 
     return score(linear=True) + _KERNEL_MUST_GAIN >= score(linear=False)
+
+
+def plan_is_trusted(sources: np.ndarray, y: np.ndarray, target: np.ndarray) -> bool:
+    """Whether a linear rule may learn from the moved sources alone.
+
+    Moved rows lie in the span of the target's, so a short target loses most of the directions
+    that the sources know. And a balanced plan forces the sources' class shares on any target.
+    """
+    if len(target) < _LEAST_ROWS_PER_FEATURE * target.shape[1]:
+        return False
+    guesses = default_classifier(linear=True).fit(sources, y).predict(target)
+    gap = sum(abs(np.mean(guesses == k) - np.mean(y == k)) for k in np.unique(y)) / 2
+    return bool(gap <= _MOST_SHARE_GAP)
