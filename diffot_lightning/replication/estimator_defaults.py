@@ -1,0 +1,131 @@
+"""TransportClassifier with no settings, on nine tasks, and with each ingredient taken away."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
+from diffot_lightning.estimators.discriminant import ShrunkDiscriminant
+from diffot_lightning.estimators.recipe import default_transport, looks_linear
+from diffot_lightning.replication import results, two_moons, wbt, wbt_data
+from diffot_lightning.replication.eeg_methods import Domain, adapted
+from diffot_lightning.replication.eeg_protocol import Experiment
+from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, require
+
+#: Some sources and a target. For vectors, a domain's ``covs`` holds its rows.
+Problem = tuple[list[Domain], Domain]
+Task = tuple[list[Problem], tuple[Path, ...]]
+
+#: Each variant's settings, given whether the recipe is linear. None where it would change nothing.
+VARIANTS: dict[str, Callable[[bool], dict[str, Any] | None]] = {
+    "default": lambda linear: {},
+    "euclidean cost": lambda linear: {
+        "transport": default_transport(linear).set_params(cost="euclidean")
+    },
+    "sharp plan": lambda linear: {"transport": DiffusionTransport()},
+    "no refits": lambda linear: {"refits": 0} if linear else None,
+    "shrinkage 0.85": lambda linear: _shrunk(0.85) if linear else None,
+    "shrinkage 0.95": lambda linear: _shrunk(0.95) if linear else None,
+    "moved rows only": lambda linear: {"keep_source": False},
+    "no transport": lambda linear: {"transport": "passthrough"},
+    "no adaptation": lambda linear: {"transport": "passthrough", "recenter": False, "refits": 0},
+}
+
+
+def _shrunk(shrinkage: float) -> dict[str, Any]:
+    return {"classifier": ShrunkDiscriminant(shrinkage), "keep_source": False, "refits": 2}
+
+
+def _eeg(task: str, protocol: str, folder: Path) -> Task:
+    experiment = Experiment(task, protocol, folder)
+    domain = experiment.domains.__getitem__
+    problems = [(list(map(domain, keys)), domain(key)) for keys, key in experiment.splits]
+    return problems, experiment.files
+
+
+def _audio(task: str, folder: Path) -> Task:
+    benchmark = wbt_data.load(task, folder)
+    splits = map(benchmark.split, wbt.TABLE_1[task])
+    return [
+        (list(map(Domain, Xs, ys)), Domain(Xt, yt)) for Xs, ys, Xt, yt in splits
+    ], benchmark.files
+
+
+def _moons(seeds: range, folder: Path) -> Task:
+    drawn = (two_moons.moons(angle, seed) for seed in seeds for angle in two_moons.ANGLES)
+    return [([Domain(source, y)], Domain(target, y)) for source, y, target in drawn], ()
+
+
+def _office(classes: int, folder: Path) -> Task:
+    file = require(folder / "office31_resnet50.npz", "Office-31's ResNet-50 features")
+    with np.load(file, allow_pickle=False) as archive:
+        X, y, domain = archive["features"], archive["y"], archive["domain"]
+    source, target = domain == "amazon", (domain == "webcam") & (y < classes)
+    return [([Domain(X[source], y[source])], Domain(X[target], y[target]))], (file,)
+
+
+TASKS: dict[str, Callable[[Path], Task]] = {
+    "mi2-one-source": partial(_eeg, "mi2-reconstructed", "cross-subject"),
+    "mi2-all-sources": partial(_eeg, "mi2-reconstructed", "leave-one-out"),
+    "physionet-hands": partial(_eeg, "physionet-hands", "cross-subject"),
+    "physionet-feet": partial(_eeg, "physionet-feet", "cross-subject"),
+    "music-speech": partial(_audio, "music-speech"),
+    "music-genre": partial(_audio, "music-genre"),
+    "two-moons": partial(_moons, range(100, 105)),  # seeds that the design never saw
+    "office-31": partial(_office, 31),
+    "office-31-ten-classes": partial(_office, 10),
+}
+_QUICK = {
+    "simulated": partial(_eeg, "simulated", "leave-one-out"),
+    "two-moons-one-seed": partial(_moons, range(100, 101)),
+}
+
+
+def scores(problems: list[Problem], variant: str) -> Iterator[float]:
+    """The target accuracy of a variant on each problem that it applies to, in percent."""
+    for sources, target in problems:
+        settings = VARIANTS[variant](looks_linear(sources[0].covs, sources[0].y))
+        if settings is not None:
+            predicted = adapted(TransportClassifier(**settings), "covs", sources, target)
+            yield 100 * float((predicted == target.y).mean())
+
+
+def run(
+    profile: str = "quick",
+    *,
+    data: str | Path = "",
+    task: str = "",
+    methods: str = "",
+    record: bool = False,
+) -> pd.DataFrame:
+    """The accuracy of each variant on each task."""
+    known, runs = TASKS | _QUICK, []
+    default = by_profile(profile, quick=list(_QUICK), cpu=list(TASKS), paper=list(TASKS))
+    for name in chosen("task", task, known, default):
+        problems, files = known[name](data_folder(data))
+
+        def measure(task: str, variant: str, problems: Any = problems) -> list[dict[str, float]]:
+            found = list(scores(problems, variant))
+            return [{"accuracy": round(float(np.mean(found)), 2)}] if found else []
+
+        jobs = results.grid(task=[name], variant=chosen("method", methods, VARIANTS))
+        study = f"estimator_defaults/{name}"
+        runs.append(results.run_study(study, measure, jobs, data=files, record=record))
+    return table(pd.concat(runs))
+
+
+def recorded() -> pd.DataFrame:
+    """The recorded accuracies."""
+    return table(pd.concat(results.recorded(f"estimator_defaults/{name}") for name in TASKS))
+
+
+def table(runs: pd.DataFrame) -> pd.DataFrame:
+    """A row for each task, and a column for each variant."""
+    if runs.empty:
+        return runs
+    wide = runs.pivot_table("accuracy", "task", "variant", sort=False)
+    return wide[[variant for variant in VARIANTS if variant in wide]]
