@@ -1,8 +1,10 @@
 """Unsupervised domain adaptation by optimal transport with a diffusion cost."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from diffot_lightning import solvers
 from diffot_lightning.geometry import DiffusionCost, EuclideanCost, diffusion_cost
-from diffot_lightning.training.callback import DiffusionOT
 from diffot_lightning.training.label_losses import (
     AbsoluteError,
     BinaryCrossEntropy,
@@ -13,17 +15,49 @@ from diffot_lightning.training.label_losses import (
 from diffot_lightning.training.loss import AlignmentLoss
 from diffot_lightning.training.sampler import BalancedSampler
 
+if TYPE_CHECKING:
+    from diffot_lightning.estimators import (
+        BarycenterTransport,
+        DiffusionTransport,
+        TransportClassifier,
+    )
+    from diffot_lightning.training.callback import DiffusionOT
+    from diffot_lightning.training.classifier import AlignedClassifier
+
+# Lightning and scikit-learn each take seconds to import, and most programs need only one.
+_ON_DEMAND = {
+    "AlignedClassifier": "training.classifier",
+    "BarycenterTransport": "estimators",
+    "DiffusionOT": "training.callback",
+    "DiffusionTransport": "estimators",
+    "TransportClassifier": "estimators",
+}
+
 __all__ = [
     "AbsoluteError",
+    "AlignedClassifier",
     "AlignmentLoss",
     "BalancedSampler",
+    "BarycenterTransport",
     "BinaryCrossEntropy",
     "CrossEntropy",
     "DiffusionCost",
     "DiffusionOT",
+    "DiffusionTransport",
     "EuclideanCost",
     "LabelLoss",
     "SquaredError",
+    "TransportClassifier",
     "diffusion_cost",
     "solvers",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

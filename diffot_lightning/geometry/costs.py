@@ -57,7 +57,7 @@ class DiffusionCost:
         As in :func:`diffusion_cost`.
     median_rows
         The median of a domain with more rows than this is taken from this many of its rows,
-        against all the others.
+        against all the others. The median across domains uses 16 times as many.
     """
 
     eps: tuple[float, float, float] = (1.0, 1.0, 1.0)
@@ -110,7 +110,7 @@ class DiffusionCost:
         source, target = embed(torch.cat([xs, xt]), self.across).split([len(xs), len(xt)])
         distances = centred_distances(target, source)
         # The plan is more sensitive to this median than to those within the domains.
-        sample = distances[typical_rows(target, 4 * self.median_rows)]
+        sample = distances[typical_rows(target, 16 * self.median_rows)]
         return distances.mul_(-1 / (self.eps[1] * median(sample)))
 
     def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> ClassWalk | NeighborWalk:

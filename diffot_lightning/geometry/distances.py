@@ -17,12 +17,18 @@ def embed(points: Tensor, metric: str) -> Tensor:
     """
     tiny = torch.finfo(points.dtype).tiny
     if metric == "cosine":
-        points = points / points.abs().amax(1, keepdim=True).clamp_min(tiny)
-        points = torch.nn.functional.normalize(points, dim=1)
+        # The first division keeps the squares in the second from overflowing.
+        points = points / _largest(points).clamp_min_(tiny)
+        points /= torch.linalg.vector_norm(points, dim=1, keepdim=True).clamp_min_(tiny)
     # Subtracting a row first makes identical rows exactly zero, which the mean alone may not.
     points = points - points[0]
     points -= points.mean(0)
-    return points.div_(points.abs().amax().clamp_min(tiny))
+    return points.div_(_largest(points).clamp_min_(tiny))
+
+
+def _largest(points: Tensor) -> Tensor:
+    low, high = points.aminmax()
+    return high.maximum(-low)
 
 
 def centred_distances(x: Tensor, y: Tensor) -> Tensor:
@@ -31,10 +37,15 @@ def centred_distances(x: Tensor, y: Tensor) -> Tensor:
     The norms ride along as two more columns, so one product writes the result in one pass.
     Rounding may leave entries just below zero.
     """
-    x_norm, y_norm = x.square().sum(-1, keepdim=True), y.square().sum(-1, keepdim=True)
+    x_norm = _squared_norms(x)
+    y_norm = x_norm if y is x else _squared_norms(y)
     left = torch.cat([-2 * x, x_norm, torch.ones_like(x_norm)], -1)
     right = torch.cat([y, torch.ones_like(y_norm), y_norm], -1)
     return inner_products(left, right)
+
+
+def _squared_norms(points: Tensor) -> Tensor:
+    return (points * points).sum(-1, keepdim=True)
 
 
 def squared_euclidean(x: Tensor, y: Tensor) -> Tensor:
@@ -43,20 +54,20 @@ def squared_euclidean(x: Tensor, y: Tensor) -> Tensor:
     return centred_distances(x - centre, y - centre).clamp_min_(0)
 
 
-def median(matrix: Tensor) -> Tensor:
-    """The median of all entries, or their mean if most are zero, or 1 if all are."""
-    values = matrix.flatten()
-    middle = values.numel() // 2
-    if values.is_cpu:  # NumPy's vectorised selection is over ten times as fast as torch's
-        values = torch.from_numpy(np.partition(values.detach().numpy(), middle))
-    else:
-        values = values.sort().values
-    result = values[middle]
-    if values.numel() % 2 == 0:
-        result = (result + values[:middle].amax()) / 2
-    mean = values.mean()
-    rounding = 100 * torch.finfo(values.dtype).eps * mean
-    return torch.where(result > rounding, result, mean).where(mean > 0, 1.0)
+def median(matrix: Tensor) -> Tensor | float:
+    """The median of all entries, or their mean if most are zero, or 1 if all are.
+
+    On an accelerator the result stays there, as a tensor.
+    """
+    values, rounding = matrix.detach().flatten(), 100 * torch.finfo(matrix.dtype).eps
+    low, high = (len(values) - 1) // 2, len(values) // 2
+    if not values.is_cpu:
+        middle, mean = values.sort().values[low : high + 1].mean(), values.mean()
+        return torch.where(middle > rounding * mean, middle, mean).where(mean > 0, 1.0)
+    # NumPy's vectorised selection is over ten times as fast as torch's.
+    ordered, average = np.partition(values.numpy(), high), float(values.mean())
+    centre = float(ordered[high] + ordered[: low + 1].max()) / 2
+    return centre if centre > rounding * average else max(average, 0) or 1.0
 
 
 def typical_rows(points: Tensor, count: int) -> Tensor | slice:
@@ -67,7 +78,7 @@ def typical_rows(points: Tensor, count: int) -> Tensor | slice:
     if len(points) <= count:
         return slice(None)
     ranks = torch.arange(1, 2 * count, 2, device=points.device) * len(points) // (2 * count)
-    return points.square().sum(1).argsort()[ranks]
+    return _squared_norms(points)[:, 0].argsort()[ranks]
 
 
 def nearest(distances: Tensor, count: int) -> Tensor:

@@ -69,7 +69,9 @@ class ClassWalk:
         return cls(stacks)
 
     @staticmethod
-    def _log_transitions(points: Tensor, real: Tensor, scale: Tensor, stochastic: str) -> Tensor:
+    def _log_transitions(
+        points: Tensor, real: Tensor, scale: Tensor | float, stochastic: str
+    ) -> Tensor:
         log_kernel = centred_distances(points, points).clamp_min_(0).div_(-scale)
         padding = torch.where(real, 0.0, -torch.inf)
         log_kernel.add_(padding[:, None]).add_(padding[..., None])

@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-import ot
 import torch
 from torch import Tensor
 
@@ -12,6 +11,8 @@ from diffot_lightning.solvers.base import Plan, check_minima
 
 def simplex(cost: Tensor, a: Tensor, b: Tensor, mass: float, max_iter: int) -> Plan:
     """Move ``mass`` at the least cost, taking at most ``a`` and giving at most ``b``."""
+    import ot  # which takes seconds, and which the entropic solvers do not need
+
     check_minima(torch.cat([cost.amin(0), cost.amin(1)]))
     prices, supply, demand = (x.cpu().double().numpy() for x in (cost, a, b))
     allowed = np.isfinite(prices)

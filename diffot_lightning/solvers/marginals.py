@@ -42,8 +42,8 @@ class Penalized(Marginal):
         return self.tau / (self.tau + reg)
 
     def want(self, log_sums: Tensor, potential: Tensor, reg: float) -> Tensor:
-        wanted = (log_sums - potential).mul_(reg / (self.tau + reg))
-        return wanted.add_(self.log_weights, alpha=self.contraction(reg)).log_softmax(0)
+        weights = self.log_weights.to(log_sums.dtype)
+        return (log_sums - potential).lerp_(weights, self.contraction(reg)).log_softmax(0)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -255,11 +256,12 @@ def transported_distance(plan: Tensor, domains: Domains) -> Tensor:
     """Σ plan_ij |source_i − target_j|², expanded so that autograd holds no (n, m) matrix."""
     centre = domains.source.detach().mean(0)  # or an offset would cancel badly in the expansion
     source, target = domains.source - centre, domains.target - centre
-    own = plan.sum(1) @ source.square().sum(1) + plan.sum(0) @ target.square().sum(1)
-    # The cross term is linear in each domain, so each gets its gradient from one fixed product.
-    by_source = (source * inner_products(plan, target.detach().T)).sum()
-    by_target = (target * inner_products(source.detach().T, plan.T).T).sum()
-    return own - 2 * (by_source + (by_target - by_target.detach()))
+    with torch.no_grad():
+        # Half the gradient: how far each row lies from its partners, times its mass.
+        pull_s = source * plan.sum(1)[:, None] - inner_products(plan, target.T)
+        pull_t = target * plan.sum(0)[:, None] - inner_products(source.T, plan.T).T
+    value = source.flatten() @ pull_s.flatten() + target.flatten() @ pull_t.flatten()
+    return 2 * value - value.detach()
 
 
 def _matrix(values: Tensor) -> Tensor:

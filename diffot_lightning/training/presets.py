@@ -46,7 +46,7 @@ class Preset:
 TRAINING_TOL = 5e-3
 
 _PLAIN = EuclideanCost()
-_WALK = DiffusionCost(within="cosine", median_rows=128)
+_WALK = DiffusionCost(within="cosine", median_rows=32)
 _DIGITS, _HOME, _VISDA = (f"Diffusion-OT paper, Appendix D.2.{k}" for k in (1, 2, 3))
 _M_POT = "m-POT's script for SVHN to MNIST (Nguyen et al., 2022)"
 
@@ -62,7 +62,9 @@ PRESETS = {
     "jumbot/digits": Preset(_PLAIN, _unbalanced(0.1, 1), 0.1, 0.1, 500, 2e-4, 1, _DIGITS),
     "jumbot/office-home": Preset(_PLAIN, _unbalanced(0.01, 0.5), 0.01, 0.5, 65, 1e-3, 1, _HOME),
     "jumbot/visda": Preset(_PLAIN, _unbalanced(0.01, 0.3), 0.005, 1, 72, 5e-4, 1, _VISDA),
-    "m-pot/digits": Preset(_PLAIN, Partial(0.85, 0.1), 0.1, 0.1, 500, 4e-4, 1, _M_POT),
+    "m-pot/digits": Preset(
+        _PLAIN, Partial(0.85, 0.1, tol=TRAINING_TOL), 0.1, 0.1, 500, 4e-4, 1, _M_POT
+    ),
     "m-pot/office-home": Preset(_PLAIN, Partial(0.6), 0.01, 0.5, 65, 1e-3, 2, _HOME),
     "m-pot/visda": Preset(_PLAIN, Partial(0.75), 0.005, 1, 72, 5e-4, 1, _VISDA),
     "diffusion-uot/digits": Preset(_WALK, _unbalanced(0.02, 1), 1, 1, 500, 1e-3, 1, _DIGITS),
