@@ -30,7 +30,7 @@ def _rebuilt(node: Any, items: dict[Any, Any]) -> Any:
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if not isinstance(node, Mapping):
         return dataclasses.replace(node, **items)
-    if not isinstance(node, MutableMapping):
+    if type(node) is dict or not isinstance(node, MutableMapping):
         return items
     node = copy(node)
     for key, value in items.items():

@@ -167,10 +167,6 @@ class DiffusionOT(Callback):
 
 def _check_trainer(callback: DiffusionOT, trainer: Any, module: Any) -> None:
     """Refuse the set-ups in which the added loss is known to be wrong."""
-    if sum(isinstance(other, DiffusionOT) for other in trainer.callbacks) > 1:
-        raise ValueError(
-            "A trainer takes one DiffusionOT. For several targets, pass target= a ConcatDataset."
-        )
     if not module.automatic_optimization:
         raise ValueError(
             "DiffusionOT needs automatic_optimization=True. Under manual optimisation, add "

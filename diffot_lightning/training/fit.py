@@ -19,6 +19,7 @@ from torch import Tensor
 from diffot_lightning._tensors import at_least_float32
 from diffot_lightning.training.feed import Feed
 from diffot_lightning.training.health import Health
+from diffot_lightning.training.internals import logging_step
 from diffot_lightning.training.label_losses import LabelLoss
 from diffot_lightning.training.loss import Alignment
 from diffot_lightning.training.passes import Passes, Readings, loss_of
@@ -47,6 +48,7 @@ class Fit:
         self._fresh_batch = True
         self._drawn: Any = None
         self._step_before = 0
+        self._metrics: dict[str, Tensor] = {}
         self._statistics: list[tuple[Tensor, Tensor]] = []
         self._bad_batch = self._bad_gradients = False
 
@@ -102,6 +104,9 @@ class Fit:
                 buffer.copy_(before)
         if self.trainer.global_step > self._step_before:
             self._bad_gradients = False
+            if self._metrics and (step := logging_step(self.trainer)) is not None:
+                for logger in self.trainer.loggers:
+                    logger.log_metrics({k: float(v) for k, v in self._metrics.items()}, step)
         self._bad_batch = False
 
     def protect_weights(self) -> None:
@@ -181,8 +186,6 @@ class Fit:
         self.callback.alignment = replace(alignment, loss=alignment.loss.detach())
         if self.trainer.is_global_zero:
             self.health.observe(alignment)
-        if self.trainer.barebones:
-            return
         plan = alignment.plan
         values = {
             "loss": alignment.loss.detach(),
@@ -196,12 +199,13 @@ class Fit:
             "group_size": alignment.ranks,
             "nonfinite_steps": self.progress.nonfinite_steps + self._bad_batch,
         }
-        self._log(values, on_step=True, on_epoch=False)
-
-    def _log(self, values: Mapping[str, Any], **options: Any) -> None:
-        for name, value in values.items():
-            value = value if isinstance(value, Tensor) else float(value)
-            self.module.log(f"diffot/{name}", value, batch_size=1, **options)
+        # As LearningRateMonitor does it: ten calls of ``log`` would cost more than the transport.
+        self._metrics = {
+            f"diffot/{name}": torch.as_tensor(value, dtype=torch.float32)
+            for name, value in values.items()
+        }
+        self.trainer.callback_metrics.update(self._metrics)
+        self.trainer.logged_metrics.update(self._metrics)
 
     @torch.no_grad()
     def log_scores(self) -> None:
@@ -224,9 +228,8 @@ class Fit:
             parts = [part for step in zip(*everyone, strict=True) for part in step]
         features, predictions = map(torch.cat, zip(*parts, strict=True))
         if (probabilities := self._task.probabilities(predictions)) is not None:
-            scores = target_scores(features, probabilities)
-            named = {f"target_{name}": score for name, score in scores.items()}
-            self._log(named, sync_dist=True)
+            for name, score in target_scores(features, probabilities).items():
+                self.module.log(f"diffot/target_{name}", score, batch_size=1, sync_dist=True)
 
     def _plain_step(self, batch: Any) -> Any:
         return self.module.training_step(batch, *self._arguments)

@@ -24,6 +24,12 @@ def to_device(trainer: Any, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
+def logging_step(trainer: Any) -> int | None:
+    """The step under which loggers file this batch, or None if ``log_every_n_steps`` skips it."""
+    due = trainer._logger_connector.should_update_logs
+    return trainer.fit_loop.epoch_loop._batches_that_stepped if due else None
+
+
 def in_reentrant_checkpoint() -> bool:
     """Whether this runs in an autograd Function's forward, where tensors have no history."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

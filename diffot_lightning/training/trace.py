@@ -1,5 +1,6 @@
 """Watching one run of a training step: chosen layers, the dropout before them, and the losses."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ LOSSES: dict[Callable[..., Tensor], Callable[[dict[str, Any]], LabelLoss]] = {
     F.smooth_l1_loss: lambda o: AbsoluteError(o["beta"]),
     F.huber_loss: lambda o: AbsoluteError(o["delta"], o["delta"]),
 }
+_SIGNATURES = {function: inspect.signature(function) for function in LOSSES}
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
@@ -63,9 +65,21 @@ class LossCall:
     """One call of a loss in :data:`LOSSES`. ``value`` is None if the run stopped short of it."""
 
     function: Callable[..., Tensor]
-    operands: tuple[Tensor, Tensor]
-    options: dict[str, Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     value: Tensor | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every argument by name. Compiled code passes on only those that the user wrote."""
+        bound = _SIGNATURES[self.function].bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor]:
+        options = self.options
+        return options["input"], options["target"]
 
 
 def _rows(pair: tuple[Tensor, Tensor] | None, part: slice) -> tuple[Tensor, Tensor] | None:
@@ -115,12 +129,13 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS and kwargs["training"]:
-            before = args[0].clone() if kwargs["inplace"] else args[0]
+        if func in _DROPOUTS:
+            given = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | kwargs
+            before = given["input"].clone() if given.get("inplace") else given["input"]
             self.dropout = before, func(*args, **kwargs)
             return self.dropout[1]
         if func in LOSSES:
-            call = LossCall(func, (args[0], args[1]), kwargs)
+            call = LossCall(func, args, kwargs)
             self.losses.append(call)
             self._stop_if_done()
             call.value = func(*args, **kwargs)
