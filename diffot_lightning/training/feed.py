@@ -71,14 +71,14 @@ class Feed:
     def sample(self, seed: int, rows: int) -> Iterator[Any]:
         """This rank's part of about ``rows`` rows, which are the same at every call."""
         loader: Any = self.loader
+        size = loader.batch_size or self.trainer.strategy.broadcast(
+            batches.count_rows(self._loaded)
+        )
+        count = rows // size
         if not isinstance(loader.dataset, IterableDataset):
-            rows = min(rows, len(loader.sampler))
-        per_step = (loader.batch_size or self.trainer.strategy.broadcast(self._rows())) or 1
-        steps = max(1, rows // (per_step * self.trainer.world_size))
+            count = min(count, len(loader.sampler) // size if loader.batch_size else len(loader))
+        steps = max(1, count // self.trainer.world_size)
         return (batch for batch, _ in islice(self._open(seed, Position()), steps))
-
-    def _rows(self) -> int:
-        return batches.count_rows(self._loaded)
 
     def prepare(self, drawn: Any, wiring: Wiring) -> Any:
         """Make a drawn batch fit for the step: the source's structure, hooks, and labels."""
