@@ -1,0 +1,51 @@
+"""The package as a whole: its imports and its demo."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import diffot_lightning
+
+PACKAGE = Path(diffot_lightning.__file__).parent
+LAYERS = ["replication", "demo", "plots", "eeg", "training", "estimators", "solvers", "geometry"]
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way():
+    edges = {
+        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), name.split(".")[1])
+        for path in PACKAGE.rglob("*.py")
+        for name in imported(path)
+        if name.startswith("diffot_lightning.")
+    }
+    edges = {edge for edge in edges if set(edge) <= set(LAYERS)}
+    assert ("training", "solvers") in edges
+    assert [edge for edge in edges if LAYERS.index(edge[0]) > LAYERS.index(edge[1])] == []
+    assert ("solvers", "geometry") not in edges
+
+
+def test_the_public_names_need_no_optional_dependency():
+    optional = ["mne", "pyriemann", "skada", "timm", "pytorch_lightning"]
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({optional}))"
+    subprocess.run([sys.executable, "-c", f"{blocked}; from diffot_lightning import *"], check=True)
+    # torchmetrics imports these where it finds them, so only the source can show that we do not.
+    core = [path for layer in LAYERS[4:] for path in (PACKAGE / layer).glob("*.py")]
+    packages = {name.split(".")[0] for path in core for name in imported(path)}
+    assert "torch" in packages
+    assert not packages & {"matplotlib", "torchvision", "pandas"}
+
+
+def test_the_demo_shows_a_gain():
+    demo = [sys.executable, "-m", "diffot_lightning.demo"]
+    printed = subprocess.check_output(demo, cwd=PACKAGE.parent, text=True)
+    without, adapted = map(float, re.findall(r"([\d.]+)%", printed))
+    assert adapted > without + 15
