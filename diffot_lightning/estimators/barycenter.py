@@ -34,7 +34,8 @@ class BarycenterTransport(BaseEstimator):
         WBT, λ^b in Diffusion-OT) and what the cost is divided by.
     eps, reg, normalize, class_penalty
         From the barycenter to the target, as in :class:`DiffusionTransport`. WBT calls ``reg`` ε
-        and ``class_penalty`` η. ``"auto"`` divides by the maximum when ``reg`` is given.
+        and ``class_penalty`` η. ``"auto"`` divides by the maximum when ``reg`` is given. The
+        default scales are narrow because the barycenter is already an average.
     max_iter : int
         The most iterations, N_max.
     tol : float
@@ -72,7 +73,7 @@ class BarycenterTransport(BaseEstimator):
         barycenter_eps: Any = (0.01, 0.3, 0.01),
         barycenter_reg: float = 1e-3,
         barycenter_normalize: str | None = "max",
-        eps: Any = (0.2, 1.0, 0.2),
+        eps: Any = (0.05, 0.2, 0.05),
         reg: float | None = None,
         normalize: str | None = "auto",
         class_penalty: float = 0.0,

@@ -42,19 +42,20 @@ def run(
     for name in tasks:
         if not name.lower().endswith(".npz"):
             one_of("task", name, [*eeg_data.TASKS, *wbt_data.TASKS])
-    names, tables = chosen("method", methods, METHODS), {}
+    tables = {}
     for name in tasks:
         if name in wbt_data.TASKS:
             if settings:
                 raise ValueError(f"settings is for EEG tasks; {name} takes the supplement's.")
             genre = 200 if name == "music-genre" else wbt.PAPER_TREES
             trees = by_profile(profile, quick=30, cpu=genre, paper=wbt.PAPER_TREES)
-            able = chosen("method", methods, wbt.METHODS)
+            names = chosen("method", methods, wbt.METHODS)
             runs = wbt.run(
-                name, able, data=data, trees=trees, seed=seed, download=download, record=record
+                name, names, data=data, trees=trees, seed=seed, download=download, record=record
             )
             tables[name] = wbt.accuracies(name, runs)
             continue
+        names = chosen("method", methods, METHODS)
         experiment = Experiment(name, PROTOCOL, data, download)
         experiment.override(settings or {})
         tables[name] = eeg_report.by_subject(experiment.compare(names, record))

@@ -105,7 +105,8 @@ def wbt_through_pot(
 
     def project(X: np.ndarray, labels: np.ndarray) -> np.ndarray:
         cost = ot.dist(points, X)
-        cost /= cost.max()
+        # Taking out each row's minimum leaves the plan alone, and POT underflows without it.
+        cost = (cost - cost.min(1, keepdims=True)) / cost.max()
         if by_class:
             plan = np.zeros_like(cost)
             for k in classes:

@@ -22,14 +22,13 @@ def summary(runs: pd.DataFrame, titles: Mapping[str, str]) -> pd.DataFrame:
     """Each method's best accuracy, the setting that gave it, and its median over the grid."""
     if runs.empty:
         return runs
-    names = _settings(runs)
-    means = runs.groupby(["method", *names])["accuracy"].mean()
-    rows = {
-        titles[method]: {
-            "Best": means[method].max(),
-            "At": ", ".join(map("{} = {:g}".format, names, means[method].idxmax())),
-            "Median over the grid": means[method].median(),
+    names, rows = _settings(runs), {}
+    for method, own in runs.groupby("method", sort=False):
+        means = own.groupby(names, as_index=False)["accuracy"].mean()
+        best = means.loc[means["accuracy"].idxmax()]
+        rows[titles[method]] = {
+            "Best": best["accuracy"],
+            "At": ", ".join(f"{name} = {best[name]:g}" for name in names),
+            "Median over the grid": means["accuracy"].median(),
         }
-        for method in runs["method"].unique()
-    }
     return pd.DataFrame.from_dict(rows, orient="index")

@@ -15,11 +15,15 @@ from sklearn.neighbors import KNeighborsClassifier
 from diffot_lightning.estimators import BarycenterTransport
 from diffot_lightning.replication import results, wbt_data
 from diffot_lightning.replication.claims import Claim, per_seed
-from diffot_lightning.replication.eeg_methods import TITLES
 from diffot_lightning.replication.eeg_protocol import paper_settings
 from diffot_lightning.replication.parameters import data_folder
 
-METHODS = ("source-only", "wbt", "diffusion-wbt")
+METHODS = {
+    "source-only": "Source only",
+    "wbt": "WBT",
+    "wbt-from-sources": "WBT, started at the sources",
+    "diffusion-wbt": "Diffusion-WBT",
+}
 PAPER_TREES = 1000
 
 
@@ -68,10 +72,12 @@ _NEEDS = {
 
 
 def make_transport(method: str, row: Row, seed: int = 0) -> BarycenterTransport:
-    """WBT as published, or the same with the diffusion cost at the paper's scales for MI2."""
+    """WBT as published; from our default start; or from there with the paper's scales for MI2."""
     settings: dict[str, Any] = dict(zip(Row._fields[:4], row, strict=False))
     if method == "wbt":
         return BarycenterTransport(cost="euclidean", init="noise", random_state=seed, **settings)
+    if method == "wbt-from-sources":
+        return BarycenterTransport(cost="euclidean", **settings)
     scales = paper_settings("mi2", "leave-one-out")
     return BarycenterTransport(eps=scales.eps, barycenter_eps=scales.barycenter_eps, **settings)
 
@@ -111,7 +117,7 @@ def score_fold(
 
 def run(
     task: str,
-    methods: Sequence[str] = METHODS,
+    methods: Sequence[str] = tuple(METHODS),
     *,
     data: str | Path = "",
     trees: int = PAPER_TREES,
@@ -142,7 +148,7 @@ def accuracies(task: str, runs: pd.DataFrame) -> pd.DataFrame:
     rows = {}
     for target, row in _ROWS[task].items():
         rows[target] = {
-            TITLES[method]: f"{np.mean(scores):.2f} ± {np.std(scores):.2f}"
+            METHODS[method]: f"{np.mean(scores):.2f} ± {np.std(scores):.2f}"
             for method in METHODS
             if (scores := per_seed(runs, by="fold", method=method, target=target))
         }
@@ -160,7 +166,7 @@ def table_1() -> pd.DataFrame:
 
 def wasserstein_table() -> pd.DataFrame:
     """Theorem 1's term in each recorded task, before transport and after it."""
-    columns = {"source-only": "Before", "wbt": "After WBT", "diffusion-wbt": "After Diffusion-WBT"}
+    columns = METHODS | {"source-only": "Before transport"}
     tables = {
         task: runs.pivot_table("w1", "target", "method", sort=False).rename(columns=columns)
         for task in TABLE_1
