@@ -9,17 +9,48 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
-from diffot_lightning import DiffusionOT
+from diffot_lightning import AlignmentLoss, DiffusionOT, EuclideanCost
 from diffot_lightning.replication.defaults_tasks import Task
 from diffot_lightning.replication.plain_trainer import fit_quietly
+from diffot_lightning.training.domains import Domains
+from diffot_lightning.training.objectives import Relative
 
 SOURCE_ONLY, DEFAULT, SKADA = "source-only", "default", "skada DeepJDOT"
 BASELINES = ("jumbot/digits", "jumbot/office-home", "diffusion-uot/office-home", SKADA)
 SCORES = ("nuclear_norm", "class_ami", "information")
 _CHECKPOINTS = 10
 
-#: Each ablation's changes to the default loss.
-ABLATIONS: dict[str, Callable[[DiffusionOT], None]] = {}
+
+class _Uncentred(Relative):
+    def _standardised(self, domains: Domains) -> Domains:
+        return domains
+
+
+class _Trusting(Relative):
+    least_trust = 1.0
+
+
+class _Forgetful(Relative):
+    min_rows = 0
+
+
+class _Ablated(AlignmentLoss):
+    def __init__(self, objective: type[Relative]) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def _objective(self) -> Relative:
+        return self.objective(self.cost, self.solver, self.feature_weight, self.label_weight)
+
+
+#: The default loss, less one ingredient.
+ABLATIONS: dict[str, Callable[[], AlignmentLoss]] = {
+    "Euclidean cost": lambda: AlignmentLoss(cost=EuclideanCost()),
+    "label term alone": lambda: AlignmentLoss(feature_weight=0),
+    "no centring": lambda: _Ablated(_Uncentred),
+    "full mass from the start": lambda: _Ablated(_Trusting),
+    "no recent rows": lambda: _Ablated(_Forgetful),
+}
 
 
 class _Module(LightningModule):
@@ -113,7 +144,6 @@ def train(folder: Path, task: Task, method: str, seed: int, curve: bool = False)
 def _callback(target: DataLoader[Any], method: str) -> DiffusionOT:
     if method in BASELINES:
         return DiffusionOT(target, loss=method)
-    callback = DiffusionOT(target)
-    if method != DEFAULT:
-        ABLATIONS[method](callback)
-    return callback
+    return (
+        DiffusionOT(target) if method == DEFAULT else DiffusionOT(target, loss=ABLATIONS[method]())
+    )

@@ -38,8 +38,7 @@ class DiffusionOT(Callback):
         Multiplies the loss. At 0 everything is run and logged, and no gradient is added.
     warmup
         How many optimiser steps to train on the source alone, counted from when the callback was
-        attached, before aligning at full strength. By default a ``loss`` that you give starts at
-        once, and the default loss is eased in.
+        attached. The default loss needs none: it grows with the quality of the predictions.
     features
         The path of the submodule whose output to align, averaged over any positions. By default
         the features are the head's input, before dropout.
@@ -70,7 +69,7 @@ class DiffusionOT(Callback):
         *,
         loss: AlignmentLoss | str | None = None,
         weight: float = 1.0,
-        warmup: int | None = None,
+        warmup: int = 0,
         features: str | nn.Module | None = None,
         head: str | nn.Module | None = None,
         labels: bool | int | str | Callable[[Any], Tensor] | None = None,
@@ -81,10 +80,9 @@ class DiffusionOT(Callback):
         if not isinstance(target, str):
             check_target(target)
         check_positive("weight", weight, or_zero=True)
-        check_count("warmup", 0 if warmup is None else warmup, least=0)
+        check_count("warmup", warmup, least=0)
         check_count("score_rows", score_rows, least=0)
         check_choice("forward", forward, ("auto", "joint", "separate"))
-        self.eased = loss is None and warmup is None
         if isinstance(loss, str):
             if (stages := find_preset(loss).stages) > 1:
                 rank_zero_warn(
@@ -97,7 +95,7 @@ class DiffusionOT(Callback):
         self.target = target
         self.loss = AlignmentLoss() if loss is None else loss
         self.weight = weight
-        self.warmup = warmup or 0
+        self.warmup = warmup
         self.features = features
         self.head = head
         self.labels = labels

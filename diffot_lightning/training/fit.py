@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from diffot_lightning._tensors import at_least_float32
+from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.feed import Feed
 from diffot_lightning.training.health import Health
 from diffot_lightning.training.internals import logging_step
@@ -47,6 +48,7 @@ class Fit:
         self._arguments: tuple[Any, ...] = ()  # of the latest step, after its batch
         self._fresh_batch = True
         self._drawn: Any = None
+        self._recent: Domains | None = None
         self._step_before = 0
         self._metrics: dict[str, Tensor] = {}
         self._statistics: list[tuple[Tensor, Tensor]] = []
@@ -132,6 +134,7 @@ class Fit:
                 self.feed.rewind()
             else:
                 self.progress.position = position
+            self._recent = self.progress.recent
             self._statistics = self.passes.running_statistics()
         step = partial(self._module_step, self.module.training_step, warming)
         with shadowed(self.module, "training_step", step):
@@ -159,11 +162,11 @@ class Fit:
         if warming:
             return output
 
-        strength = callback.weight * self._ease()
-        self._report(alignment, strength)
-        if not strength:
+        self.progress.recent = alignment.recent
+        self._report(alignment)
+        if not callback.weight:
             return output
-        total = loss_of(output) + strength * alignment.loss  # type: ignore[operator]
+        total = loss_of(output) + callback.weight * alignment.loss  # type: ignore[operator]
         return {**output, "loss": total} if isinstance(output, Mapping) else total
 
     def _align(self, readings: Readings) -> Alignment:
@@ -173,16 +176,14 @@ class Fit:
             readings.target_features,
             readings.target_logits,
             task=readings.task,
+            recent=self._recent,
         )
         self._task = alignment.domains.task
         if not alignment.finite:
             self._bad_batch = self._bad_gradients = True
         return alignment
 
-    def _ease(self) -> float:
-        return min(1.0, self.progress.steps / 100) if self.callback.eased else 1.0
-
-    def _report(self, alignment: Alignment, strength: float) -> None:
+    def _report(self, alignment: Alignment) -> None:
         self.callback.alignment = replace(alignment, loss=alignment.loss.detach())
         if self.trainer.is_global_zero:
             self.health.observe(alignment)
@@ -191,7 +192,6 @@ class Fit:
             "loss": alignment.loss.detach(),
             "feature_term": alignment.feature_term,
             "label_term": alignment.label_term,
-            "weight": strength,
             "mass": plan.mass if plan else 0,
             "converged": plan.converged if plan else False,
             "iterations": plan.iterations if plan else 0,

@@ -33,6 +33,17 @@ class LabelLoss(ABC):
         """The (n, classes) distributions that the labels stand for, or None likewise."""
         return None
 
+    def unit(self, encoded: Tensor) -> float:
+        """A typical size of this loss, which for regression depends on the labels' units."""
+        return 1.0
+
+    def disagreement(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        """How far apart each pair is, (n, m), on a scale that no confident mistake dominates."""
+        labels, predicted = self.distributions(encoded), self.probabilities(predictions)
+        if labels is None or predicted is None:
+            return self.pairwise(encoded, predictions)
+        return labels @ (1 - predicted).T
+
     @abstractmethod
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
         """The (n, m) loss of every pair."""
@@ -125,8 +136,14 @@ class BinaryCrossEntropy(_Factored):
         return torch.cat([encoded, 1 - encoded], -1), surprise / encoded.shape[-1]
 
 
+class _Regression(LabelLoss):
+    def unit(self, encoded: Tensor) -> float:
+        """The loss of predicting the mean."""
+        return float(self.pairwise(encoded, encoded.mean(0, keepdim=True)).mean()) or 1.0
+
+
 @dataclass(frozen=True)
-class SquaredError(LabelLoss):
+class SquaredError(_Regression):
     """Regression, by the mean squared error."""
 
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
@@ -134,7 +151,7 @@ class SquaredError(LabelLoss):
 
 
 @dataclass(frozen=True)
-class AbsoluteError(LabelLoss):
+class AbsoluteError(_Regression):
     """Regression, by ``slope`` times the mean absolute error, rounded off below ``beta``."""
 
     beta: float = 0.0

@@ -1,54 +1,20 @@
-"""The alignment loss of Equation 12."""
+"""The alignment loss: its arguments, its inputs and its coupling across ranks."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from diffot_lightning._kernels import inner_products
 from diffot_lightning._tensors import at_least_float32, check_count, check_positive, full_precision
-from diffot_lightning.geometry import Cost
-from diffot_lightning.solvers import Plan, Solver
+from diffot_lightning.geometry import Cost, DiffusionCost
+from diffot_lightning.solvers import Plan, Solver, Unbalanced
+from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.gather import gather
 from diffot_lightning.training.label_losses import LabelLoss, infer_label_loss
-from diffot_lightning.training.presets import PRESETS, find_preset
-
-
-@dataclass(frozen=True)
-class Domains:
-    """A batch of both domains, as matrices of at least float32.
-
-    Attributes
-    ----------
-    source, target : tensors, shapes (n, d) and (m, d)
-        The features.
-    labels, predictions : tensors, shapes (n, k) and (m, k)
-        The source's encoded labels and the target's predictions. k is 0 with no label term.
-    classes : tensor, shape (n,), or None
-        The class of each source row, where rows have one.
-    task : LabelLoss or None
-        The loss between ``labels`` and ``predictions``.
-    """
-
-    source: Tensor
-    target: Tensor
-    labels: Tensor
-    predictions: Tensor
-    classes: Tensor | None
-    task: LabelLoss | None
-
-    def detach(self) -> Self:
-        """The same batch, outside autograd."""
-        live = ("source", "target", "labels", "predictions")
-        return replace(self, **{name: getattr(self, name).detach() for name in live})
-
-    @property
-    def probabilities(self) -> Tensor | None:
-        """The (m, classes) predicted distributions, where rows have one class."""
-        return self.task.probabilities(self.predictions) if self.task else None
+from diffot_lightning.training.objectives import Published, Relative
+from diffot_lightning.training.presets import TRAINING_TOL, find_preset
 
 
 @dataclass(frozen=True)
@@ -70,6 +36,8 @@ class Alignment:
         How many ranks the plan spans.
     finite
         Whether every rank's features and predictions were finite.
+    recent
+        The rows to offer the next step, or None if it needs none.
     """
 
     loss: Tensor
@@ -79,14 +47,16 @@ class Alignment:
     domains: Domains
     ranks: int
     finite: bool
+    recent: Domains | None
 
 
 class AlignmentLoss(nn.Module):
     """Pull each target row towards the source rows that a transport plan pairs it with.
 
-    The plan is solved on ``feature_weight * cost + label_weight * label_loss``, and is a constant
-    in the gradient. The loss is the same sum under the plan, with the squared distance between
-    features in place of the cost. Add it to your own loss on the source.
+    The loss is the squared distance between the paired features, plus the task's loss between
+    their source labels and target predictions. The plan is a constant in the gradient. Add the
+    result to your own loss on the source. With no arguments it needs no tuning; the published
+    losses are in :meth:`from_preset`.
 
     Parameters
     ----------
@@ -97,7 +67,12 @@ class AlignmentLoss(nn.Module):
     label_loss
         The task's loss. By default it follows the labels, or under the callback your own loss.
     feature_weight, label_weight
-        η1 and η2.
+        The weights of the two terms, η1 and η2.
+    relative
+        If true, the plan is chosen on centred features with a fixed blend of the cost and the
+        label loss, its mass is how far the predictions bear it out, and distances are relative to
+        those between random rows. If false, this is Equation 12 as published: the plan is solved
+        on ``feature_weight * cost + label_weight * label_loss``, and nothing is rescaled.
     group
         Which ranks share a plan. ``"auto"`` is all of them up to 4,096 rows a side, and beyond
         that the largest equal groups within it. Otherwise ``"all"``, a number of ranks, a process
@@ -109,8 +84,10 @@ class AlignmentLoss(nn.Module):
         cost: Cost | None = None,
         solver: Solver | None = None,
         label_loss: LabelLoss | None = None,
-        feature_weight: float = 0.01,
-        label_weight: float = 2.0,
+        feature_weight: float = 8.0,
+        label_weight: float = 0.5,
+        *,
+        relative: bool = True,
         group: Any = "auto",
     ) -> None:
         super().__init__()
@@ -123,12 +100,12 @@ class AlignmentLoss(nn.Module):
                 f"label_loss is {label_loss!r}. Pass CrossEntropy(), BinaryCrossEntropy(), "
                 "SquaredError() or AbsoluteError() from diffot_lightning, or subclass LabelLoss."
             )
-        default = PRESETS["diffusion-uot/office-home"].settings()
-        self.cost = cost or default["cost"]
-        self.solver = solver or default["solver"]
+        self.cost = cost or DiffusionCost((1, 0.2, 1), within="cosine", median_rows=32)
+        self.solver = solver or Unbalanced(0.15, 0.25, tol=TRAINING_TOL)
         self.label_loss = label_loss
         self.feature_weight = feature_weight
         self.label_weight = label_weight
+        self.relative = relative
         self.group = group
 
     @classmethod
@@ -139,7 +116,7 @@ class AlignmentLoss(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"cost={self.cost}, solver={self.solver}, feature_weight={self.feature_weight}, "
-            f"label_weight={self.label_weight}"
+            f"label_weight={self.label_weight}, relative={self.relative}"
         )
 
     def forward(
@@ -160,6 +137,7 @@ class AlignmentLoss(nn.Module):
         target_logits: Tensor | None = None,
         *,
         task: LabelLoss | None = None,
+        recent: Domains | None = None,
     ) -> Alignment:
         """Solve the plan and price it. In a process group, every rank must call this.
 
@@ -173,6 +151,9 @@ class AlignmentLoss(nn.Module):
             The target's predictions. Without them or the labels there is no label term.
         task
             The label loss to use if the constructor was given none.
+        recent
+            The last step's ``recent``. A relative loss tops batches of under 128 rows up with it,
+            so that the plan sees every class. The callback passes it for you.
         """
         with full_precision(source_features.device):
             local = self._domains(
@@ -182,19 +163,23 @@ class AlignmentLoss(nn.Module):
             fixed, zero = domains.detach(), domains.source.new_zeros(())
             if not finite or not len(domains.source) or not len(domains.target):
                 nothing = zero.clone().requires_grad_()
-                return Alignment(nothing, zero, zero, None, fixed, ranks, finite)
+                return Alignment(nothing, zero, zero, None, fixed, ranks, finite, recent)
 
-            plan = self.solver(self._prices(fixed))
-            features = labels = zero
-            if self.feature_weight:
-                features = self.feature_weight * transported_distance(plan.matrix, domains)
-            if self.label_weight and domains.task:
-                labels = domains.task.transported(plan.matrix, fixed.labels, domains.predictions)
-                labels = self.label_weight * labels
+            objective = self._objective()
+            small = min(len(domains.source), len(domains.target)) < objective.min_rows
+            domains = domains.topped_up(recent if small else None, objective.min_rows)
+            recent = domains.detach()
+            plan = objective.plan(recent)
+            features, labels = objective.terms(plan.matrix, domains)
             loss = features + labels
             # Each rank differentiates its own rows only, and DDP then averages where it should sum.
             loss = loss.detach() + ranks * (loss - loss.detach()) if ranks > 1 else loss
-            return Alignment(loss, features.detach(), labels.detach(), plan, fixed, ranks, True)
+            terms, plan = (features.detach(), labels.detach()), _own_part(plan, fixed)
+            return Alignment(loss, *terms, plan, fixed, ranks, True, recent if small else None)
+
+    def _objective(self) -> Published:
+        kind = Relative if self.relative else Published
+        return kind(self.cost, self.solver, self.feature_weight, self.label_weight)
 
     def _domains(
         self,
@@ -232,36 +217,19 @@ class AlignmentLoss(nn.Module):
 
     def _gather(self, local: Domains) -> tuple[Domains, int, bool]:
         column = local.source[:, :0] if local.classes is None else local.classes[:, None]
-        tensors = [local.source, local.target, local.labels, local.predictions]
-        gathered = gather([*tensors, column.to(local.source)], self.group)
+        gathered = gather([*local.matrices, column.to(local.source)], self.group)
         source, target, labels, predictions, column = gathered.tensors
         classes = None if local.classes is None else column[:, 0].long()
         domains = Domains(source, target, labels, predictions, classes, local.task)
         return domains, gathered.ranks, gathered.finite
 
-    def _prices(self, domains: Domains) -> Tensor:
-        if self.feature_weight:
-            prices = self.cost(domains.source, domains.classes, domains.target)
-            prices = prices.mul_(self.feature_weight)
-        else:
-            prices = domains.source.new_zeros(len(domains.source), len(domains.target))
-        if self.label_weight and domains.task:
-            domains.task.add_pairwise(
-                prices, self.label_weight, domains.labels, domains.predictions
-            )
-        return prices
 
-
-def transported_distance(plan: Tensor, domains: Domains) -> Tensor:
-    """Σ plan_ij |source_i − target_j|², expanded so that autograd holds no (n, m) matrix."""
-    centre = domains.source.detach().mean(0)  # or an offset would cancel badly in the expansion
-    source, target = domains.source - centre, domains.target - centre
-    with torch.no_grad():
-        # Half the gradient: how far each row lies from its partners, times its mass.
-        pull_s = source * plan.sum(1)[:, None] - inner_products(plan, target.T)
-        pull_t = target * plan.sum(0)[:, None] - inner_products(source.T, plan.T).T
-    value = source.flatten() @ pull_s.flatten() + target.flatten() @ pull_t.flatten()
-    return 2 * value - value.detach()
+def _own_part(plan: Plan, domains: Domains) -> Plan:
+    """The part of a plan between this step's rows, with the whole plan's mass."""
+    part = plan.matrix[: len(domains.source), : len(domains.target)]
+    if part.shape == plan.matrix.shape:
+        return plan
+    return replace(plan, matrix=part * (plan.mass / part.sum().clamp_min(1e-30)))
 
 
 def _matrix(values: Tensor) -> Tensor:

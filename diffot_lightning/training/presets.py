@@ -39,6 +39,7 @@ class Preset:
             "solver": deepcopy(self.solver),  # a solver remembers what it has warned of
             "feature_weight": self.feature_weight,
             "label_weight": self.label_weight,
+            "relative": False,
         }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.stream import Position
 
 VERSION = 1
@@ -10,13 +11,14 @@ VERSION = 1
 
 @dataclass
 class Progress:
-    """How far the callback has come. It is stored as plain numbers, which any loader accepts."""
+    """How far the callback has come. It is stored as numbers and tensors, which load safely."""
 
     seed: int
     #: Optimiser steps since the callback was attached.
     steps: int = 0
     nonfinite_steps: int = 0
     position: Position = field(default_factory=Position)
+    recent: Domains | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -26,6 +28,7 @@ class Progress:
             "nonfinite_steps": self.nonfinite_steps,
             "target_passes": self.position.passes,
             "target_offset": self.position.offset,
+            "recent": self.recent and [*self.recent.matrices, self.recent.classes],
         }
 
     @classmethod
@@ -36,4 +39,5 @@ class Progress:
                 f"this release reads version {VERSION}. Upgrade diffot_lightning."
             )
         position = Position(state["target_passes"], state["target_offset"])
-        return cls(state["seed"], state["steps"], state["nonfinite_steps"], position)
+        recent = state["recent"] and Domains(*state["recent"])
+        return cls(state["seed"], state["steps"], state["nonfinite_steps"], position, recent)

@@ -105,7 +105,7 @@ def test_a_checkpoint_loads_safely_without_this_package(tmp_path):
 
 def test_state_of_version_one_loads_and_a_later_version_is_refused():
     state = {"version": 1, "seed": 3, "steps": 40, "nonfinite_steps": 1}
-    state |= {"target_passes": 2, "target_offset": 10}
+    state |= {"target_passes": 2, "target_offset": 10, "recent": None}
     callback = DiffusionOT(loader(XT))
     callback.load_state_dict(state)
     assert callback.state_dict() == state
