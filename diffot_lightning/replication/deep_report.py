@@ -19,9 +19,17 @@ def methods_in(runs: pd.DataFrame) -> list[str]:
     return [] if runs.empty else [method for method in METHODS if method in set(runs["method"])]
 
 
+def complete(runs: pd.DataFrame, tasks: int = 0) -> pd.DataFrame:
+    """The runs of each method and seed that cover all the tasks, so that their means compare."""
+    if runs.empty:
+        return runs
+    covered = runs.groupby(["method", "seed"])["task"].transform("nunique")
+    return runs[covered == (tasks or runs["task"].nunique())]
+
+
 def accuracy_table(runs: pd.DataFrame) -> pd.DataFrame:
     """A row for each method: its mean on each task, and over the tasks with the seeds' spread."""
-    rows = {}
+    rows, runs = {}, complete(runs)
     for method in methods_in(runs):
         own = runs[runs["method"] == method]
         tasks = own.groupby("task", sort=False)["accuracy"].mean().to_dict()

@@ -127,7 +127,7 @@ def comparison() -> pd.DataFrame:
             for method in methods_in(runs)
         }
     order = [METHODS[method] for method in DIGIT_METHODS] + ["DANN", "ALDA", "ETD", "RWOT"]
-    return pd.DataFrame(columns).reindex(order)
+    return pd.DataFrame(columns).reindex(order).dropna(how="all")
 
 
 def each_run() -> pd.DataFrame:
@@ -177,7 +177,12 @@ def claims() -> list[BaseClaim]:
         ours = per_seed(runs, method="diffusion")
         flat = settings | settings.get("machine", {})
         deviations = departures(flat, paper | {"settings": {}, "precision": "32-true"}, ours)
-        profile = study(task).split("/")[1] if ours else "paper"
+        on_gpu = task == "svhn-mnist" or "paper" in study(task)
+        command = (
+            f"papermill notebooks/digits.ipynb out.ipynb -p profile {'paper' if on_gpu else 'cpu'} "
+            f"-p tasks {task} -p methods source-only,jumbot,diffusion,euclidean-control "
+            "-p download True -p record True"
+        )
         for method, name in (("jumbot", "JUMBOT"), ("euclidean-control", "the Euclidean control")):
             baseline = per_seed(runs, method=method)
             if method == "jumbot" or baseline:
@@ -191,9 +196,8 @@ def claims() -> list[BaseClaim]:
                         published_baseline=TABLE_1A["JUMBOT"][index][0],
                         ours_baseline=baseline,
                         deviations=deviations,
-                        needs=f"the full {task.split('-')[0].upper()} files",
-                        command=f"papermill notebooks/digits.ipynb out.ipynb -p profile {profile} "
-                        f"-p tasks {task} -p download True -p record True",
+                        needs="the full SVHN files, and a GPU" if on_gpu else "only CPU time",
+                        command=command,
                     )
                 )
     return rows

@@ -7,7 +7,7 @@ import pandas as pd
 from diffot_lightning.replication import image_study, results
 from diffot_lightning.replication.claims import BaseClaim, Check, Claim, mean_and_sd, per_seed
 from diffot_lightning.replication.deep import METHODS
-from diffot_lightning.replication.deep_report import methods_in
+from diffot_lightning.replication.deep_report import complete, methods_in
 
 #: Run the chapter; see :func:`image_study.run`.
 run = partial(image_study.run, "office-home")
@@ -54,7 +54,7 @@ def comparison() -> pd.DataFrame:
 
 def each_run() -> pd.DataFrame:
     """Table 7: the average over the tasks for each seed, in the paper and here."""
-    runs = _complete(results.recorded(OFFICIAL))
+    runs = complete(results.recorded(OFFICIAL), len(TASKS))
     rows = {
         name: {
             "Paper's runs": ", ".join(f"{value:.2f}" for value in TABLE_7[name]),
@@ -69,7 +69,7 @@ def each_run() -> pd.DataFrame:
 
 def claims() -> list[BaseClaim]:
     """Diffusion-UOT against JUMBOT on average, and against both baselines task by task."""
-    runs = _complete(results.recorded(OFFICIAL))
+    runs = complete(results.recorded(OFFICIAL), len(TASKS))
     ours = per_seed(runs, method="diffusion")
     deviations = image_study.deviations(OFFICIAL, ours)
     needs = f"the Office-Home images, in {image_study.FOLDERS['office-home']}, and a GPU"
@@ -103,10 +103,3 @@ def claims() -> list[BaseClaim]:
             command=command,
         ),
     ]
-
-
-def _complete(runs: pd.DataFrame) -> pd.DataFrame:
-    """Only a seed with all twelve tasks gives an average to set beside the paper's."""
-    if runs.empty:
-        return runs
-    return runs[runs.groupby(["method", "seed"])["task"].transform("nunique") == len(TASKS)]
