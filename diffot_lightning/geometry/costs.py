@@ -27,6 +27,8 @@ from diffot_lightning.geometry.distances import (
 )
 from diffot_lightning.geometry.walks import ClassWalk, NeighborWalk
 
+Walk = ClassWalk | NeighborWalk
+
 
 class Cost(Protocol):
     """Anything that prices moving each source row to each target row."""
@@ -87,22 +89,7 @@ class DiffusionCost:
         """Return the (n, m) cost. A domain without labels walks to its neighbours."""
         with torch.inference_mode(), full_precision(xs.device):
             source, target = self._walk(xs, ys, self.eps[0]), self._walk(xt, yt, self.eps[2])
-            log_kernel = self._cross(xs, xt)
-
-            # Every point walks to itself, so S is no smaller than about Q. Plain products are
-            # therefore exact in any precision that holds Q's smallest entry.
-            depth = -float(log_kernel.amin())
-            if depth > _depth_held_by(torch.float64):
-                across = target.T.apply_log(log_kernel.log_softmax(0))
-                log_walk = source.apply_log(across.T)
-            else:
-                kernel = exp_(
-                    log_kernel.double() if depth > _depth_held_by(xs.dtype) else log_kernel
-                )
-                across = target.T.apply(kernel.mul_(1 / kernel.sum(0)))
-                # Fresh memory costs more than a pass over it, so the transpose reuses the kernel's.
-                across = kernel.view(len(xs), len(xt)).copy_(across.T)
-                log_walk = source.apply(across).log_()
+            log_walk = _log_product(source, self._cross(xs, xt), target)
         return log_walk.neg().to(xs.dtype)  # outside inference mode, to be an ordinary tensor
 
     def _cross(self, xs: Tensor, xt: Tensor) -> Tensor:
@@ -113,13 +100,27 @@ class DiffusionCost:
         sample = distances[typical_rows(target, 16 * self.median_rows)]
         return distances.mul_(-1 / (self.eps[1] * median(sample)))
 
-    def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> ClassWalk | NeighborWalk:
+    def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> Walk:
         points = embed(points, self.within)
         if labels is None:
             return NeighborWalk.build(
                 points, self.neighbors, eps, self.stochastic, self.median_rows
             )
         return ClassWalk.build(points, labels, eps, self.stochastic, self.median_rows)
+
+
+def _log_product(source: Walk, log_kernel: Tensor, target: Walk) -> Tensor:
+    """log(P_s Q P_t), using up the transposed log kernel of Q."""
+    # Every point walks to itself, so S is no smaller than about Q. Plain products are therefore
+    # exact in any precision that holds Q's smallest entry.
+    depth = -float(log_kernel.amin())
+    if depth > _depth_held_by(torch.float64):
+        return source.apply_log(target.T.apply_log(log_kernel.log_softmax(0)).T)
+    kernel = exp_(log_kernel.double() if depth > _depth_held_by(log_kernel.dtype) else log_kernel)
+    kernel.mul_(1 / kernel.sum(0))
+    # Fresh memory costs more than a pass over it, so the transpose reuses the kernel's.
+    across = kernel.view(kernel.T.shape).copy_(target.T.apply(kernel).T)
+    return source.apply(across).log_()
 
 
 def _depth_held_by(dtype: torch.dtype) -> float:
