@@ -12,7 +12,7 @@ BEST = "best by target labels (not usable)"
 
 
 def choices(runs: pd.DataFrame) -> pd.DataFrame:
-    """For each run and score: its rank correlation with accuracy, and its gain over the last step."""
+    """For each run and score: its rank correlation with accuracy, and its gain over the end."""
     rows = []
     for run in runs.dropna(subset="curve").itertuples():
         accuracy, *scores = np.array(run.curve).T

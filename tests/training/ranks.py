@@ -33,9 +33,9 @@ def alternate(batch_size):
     return loader(XS[rank::2], YS[rank::2], batch_size=batch_size)
 
 
-def fitted(module, callback, source, strategy=None, **options):
+def fitted(module, callback, source, strategy=None, validation=None, **options):
     fit = trainer(callback, devices=2, strategy=strategy or DDPStrategy(), **options)
-    fit.fit(module, source)
+    fit.fit(module, source, validation)
     state = {
         name: getattr(t, "full_tensor", t.clone)() for name, t in module.net.state_dict().items()
     }
@@ -84,7 +84,8 @@ class Sharded(Plain):
 def fsdp2():
     source, target = halves()
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    return fitted(Sharded(mlp()), aligning(target), source, strategy)
+    # A validation after each step also replays the target, to score it.
+    return fitted(Sharded(mlp()), aligning(target), source, strategy, validation=source)
 
 
 class Shards(IterableDataset):
