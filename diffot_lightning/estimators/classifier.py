@@ -25,6 +25,7 @@ from diffot_lightning.estimators.recipe import (
     default_classifier,
     default_transport,
     looks_linear,
+    only_shares_differ,
     plan_is_trusted,
 )
 from diffot_lightning.estimators.spd import LogChart, Recentring, check_covariances
@@ -47,10 +48,11 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
 
     Given both ``transport`` and ``classifier``, it runs just those two, as the paper does.
     Otherwise it follows a recipe that needs no tuning. Each domain is recentred, and each source
-    is moved by a smooth diffusion plan. Covariances, and wide vectors that the source shows to be
+    is moved by a diffusion plan. Covariances, and wide vectors that the source shows to be
     linearly separable, get a linear discriminant, which is then refitted to its own labels on the
     target. Other vectors get a kernel discriminant. The unmoved sources join the training set for
-    the kernel, and whenever the target is short or seems to have other class shares.
+    the kernel, and whenever the target is short or seems to have other class shares. A target
+    of vectors that differs from a source in those shares alone is left as it is.
 
     Parameters
     ----------
@@ -73,7 +75,7 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
     classifier_ : estimator
         The fitted classifier, which takes recentred vectors.
     transports_ : list
-        The fitted transports, in the order of the sources' ids. Empty without a target.
+        The fitted transports, in the order of the sources' ids. Empty if nothing was moved.
 
     Notes
     -----
@@ -232,14 +234,23 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
                 f"The target has {counts.min()} sample(s) for {len(self.classes_)} classes. Adapt "
                 "on a batch that holds every class; predict then takes one sample at a time."
             )
+        twin = self._twin_map(samples)
+        if twin is not None:
+            model = self._new_classifier()
+            model.fit(np.concatenate(self._sources), np.concatenate(self._labels))
+            return self._serve(model, [], dict.fromkeys(ids, twin))
+
         maps = {k: self._fit_map(samples[domains == k]) for k in ids}
         target = np.concatenate([maps[k](samples[domains == k]) for k in ids])
-        moved, transports = self._move(target)
+        trusted = self._by_recipe and plan_is_trusted(
+            np.concatenate(self._sources), np.concatenate(self._labels), target, self._linear
+        )
+        default = default_transport(target.shape[1], sharp=trusted and not self._linear)
+        moved, transports = self._move(self.transport or default, target)
 
         own_linear = self.classifier is None and self._linear
-        copies = [moved]
-        if transports and self._keeps_source(target, own_linear):
-            copies.append(self._sources)
+        keep = _unless_given(self.keep_source, self._by_recipe and not (own_linear and trusted))
+        copies = [moved, self._sources] if keep and transports else [moved]
         classifier = self._new_classifier().fit(
             np.concatenate([X for copy in copies for X in copy]),
             np.concatenate(self._labels * len(copies)),
@@ -249,24 +260,27 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
             if len(np.unique(guesses)) < len(self.classes_):
                 break  # a refit would forget the class that no sample was given
             classifier = self._new_classifier().fit(target, guesses)
+        return self._serve(classifier, transports, maps)
 
+    def _twin_map(self, samples: np.ndarray) -> _Map | None:
+        """The map of a source of vectors that differs from ``samples`` only in class shares."""
+        if self.transport is not None or self.recenter != "auto" or self._chart:
+            return None
+        sources = zip(self._source_maps.values(), self._sources, self._labels, strict=True)
+        return next((own for own, X, y in sources if only_shares_differ(X, y, own(samples))), None)
+
+    def _serve(self, classifier: Any, transports: list[Any], maps: dict[int, _Map]) -> Self:
+        """Make ``classifier`` the one that predicts, for the targets that have these ``maps``."""
         self.classifier_, self.transports_ = classifier, transports
         self._maps = self._source_maps | maps
-        self._default_map = maps[ids[0]] if len(ids) == 1 else None
+        self._default_map = next(iter(maps.values())) if len(maps) == 1 else None
         return self
 
-    def _keeps_source(self, target: np.ndarray, own_linear: bool) -> bool:
-        if self.keep_source != "auto" or not own_linear:
-            return _unless_given(self.keep_source, self._by_recipe)
-        return not plan_is_trusted(
-            np.concatenate(self._sources), np.concatenate(self._labels), target
-        )
-
-    def _move(self, target: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
+    def _move(self, transport: Any, target: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
         """The sources in the target domain, and the transports that took them there."""
-        if self.transport == "passthrough":
+        if transport == "passthrough":
             return self._sources, []
-        template = clone(self.transport or default_transport(self._linear))
+        template = clone(transport)
         if self._chart and getattr(template, "metric", None) == "logeuclid":
             template.set_params(metric="sqeuclidean")  # the same distance, on tangent vectors
         # POT reads the label −1 as "unlabelled", so transports are given the classes' indices.

@@ -28,8 +28,8 @@ class ShrunkDiscriminant(ClassifierMixin, BaseEstimator):
     shrinkage : float
         How far the covariance is drawn towards a multiple of the identity, above 0 and up to 1.
     landmarks : int
-        If positive, the features are exp(−‖x − z‖² / d) for up to this many training rows z,
-        whitened (Nyström's method). That width suits standardised features.
+        If positive, the features are exp(−‖x − z‖² / v) for up to this many training rows z,
+        whitened (Nyström's method), where v is the mean squared distance between rows.
     """
 
     def __init__(self, shrinkage: float = 0.9, landmarks: int = 0) -> None:
@@ -40,7 +40,10 @@ class ShrunkDiscriminant(ClassifierMixin, BaseEstimator):
         """Fit on (n, d) rows and their (n,) classes."""
         self.classes_, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
         count = min(self.landmarks, len(X))
-        self._kernel = Nystroem(n_components=count, random_state=0).fit(X) if count else None
+        self._kernel: Nystroem | None = None
+        if count:
+            gamma = 1 / (2 * float(X.var(0).sum()) or 1)
+            self._kernel = Nystroem(gamma=gamma, n_components=count, random_state=0).fit(X)
         width = count or X.shape[1]
 
         means = np.zeros((len(counts), width))

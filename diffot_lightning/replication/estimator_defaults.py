@@ -1,6 +1,6 @@
 """TransportClassifier with no settings, on nine tasks, and with each ingredient taken away."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ import pandas as pd
 
 from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
 from diffot_lightning.estimators.discriminant import ShrunkDiscriminant
-from diffot_lightning.estimators.recipe import default_transport, looks_linear
 from diffot_lightning.replication import results, two_moons, wbt, wbt_data
 from diffot_lightning.replication.eeg_methods import Domain, adapted
 from diffot_lightning.replication.eeg_protocol import Experiment
@@ -20,23 +19,26 @@ from diffot_lightning.replication.parameters import by_profile, chosen, data_fol
 Problem = tuple[list[Domain], Domain]
 Task = tuple[list[Problem], tuple[Path, ...]]
 
-#: Each variant's settings, given whether the recipe is linear. None where it would change nothing.
-VARIANTS: dict[str, Callable[[bool], dict[str, Any] | None]] = {
-    "default": lambda linear: {},
-    "euclidean cost": lambda linear: {
-        "transport": default_transport(linear).set_params(cost="euclidean")
-    },
-    "sharp plan": lambda linear: {"transport": DiffusionTransport()},
-    "no refits": lambda linear: {"refits": 0} if linear else None,
-    "shrinkage 0.85": lambda linear: _shrunk(0.85) if linear else None,
-    "shrinkage 0.95": lambda linear: _shrunk(0.95) if linear else None,
-    "moved rows only": lambda linear: {"keep_source": False},
-    "no transport": lambda linear: {"transport": "passthrough"},
-    "no adaptation": lambda linear: {"transport": "passthrough", "recenter": False, "refits": 0},
+#: Each variant's settings, given the default once it is fitted to the same problem.
+VARIANTS: dict[str, Callable[[Callable[[], Any]], dict[str, Any]]] = {
+    "default": lambda fitted: {},
+    "euclidean cost": lambda fitted: _euclidean(fitted().transports_),
+    "sharp plan": lambda fitted: {"transport": DiffusionTransport()},
+    "no refits": lambda fitted: {"refits": 0},
+    "shrinkage 0.85": lambda fitted: _shrunk(0.85),
+    "shrinkage 0.95": lambda fitted: _shrunk(0.95),
+    "moved rows only": lambda fitted: {"keep_source": False},
+    "no transport": lambda fitted: {"transport": "passthrough"},
+    "no adaptation": lambda fitted: {"transport": "passthrough", "recenter": False, "refits": 0},
 }
 
 
+def _euclidean(transports: list[DiffusionTransport]) -> dict[str, Any]:
+    return {"transport": transports[0].set_params(cost="euclidean")} if transports else {}
+
+
 def _shrunk(shrinkage: float) -> dict[str, Any]:
+    """What the recipe comes to on MI2, with another shrinkage."""
     return {"classifier": ShrunkDiscriminant(shrinkage), "keep_source": False, "refits": 2}
 
 
@@ -85,13 +87,21 @@ _QUICK = {
 }
 
 
-def scores(problems: list[Problem], variant: str) -> Iterator[float]:
-    """The target accuracy of a variant on each problem that it applies to, in percent."""
-    for sources, target in problems:
-        settings = VARIANTS[variant](looks_linear(sources[0].covs, sources[0].y))
-        if settings is not None:
-            predicted = adapted(TransportClassifier(**settings), "covs", sources, target)
-            yield 100 * float((predicted == target.y).mean())
+def _accuracy(variant: str, sources: list[Domain], target: Domain) -> float:
+    def fitted() -> TransportClassifier:
+        model = TransportClassifier()
+        adapted(model, "covs", sources, target)
+        return model
+
+    model = TransportClassifier(**VARIANTS[variant](fitted))
+    return 100 * float((adapted(model, "covs", sources, target) == target.y).mean())
+
+
+def _measure(problems: list[Problem], task: str, variant: str) -> list[dict[str, float]]:
+    if variant.startswith("shrinkage") and not task.startswith("mi2"):
+        return []
+    scores = [_accuracy(variant, *problem) for problem in problems]
+    return [{"accuracy": round(float(np.mean(scores)), 2)}]
 
 
 def run(
@@ -107,11 +117,7 @@ def run(
     default = by_profile(profile, quick=list(_QUICK), cpu=list(TASKS), paper=list(TASKS))
     for name in chosen("task", task, known, default):
         problems, files = known[name](data_folder(data))
-
-        def measure(task: str, variant: str, problems: Any = problems) -> list[dict[str, float]]:
-            found = list(scores(problems, variant))
-            return [{"accuracy": round(float(np.mean(found)), 2)}] if found else []
-
+        measure = partial(_measure, problems)
         jobs = results.grid(task=[name], variant=chosen("method", methods, VARIANTS))
         study = f"estimator_defaults/{name}"
         runs.append(results.run_study(study, measure, jobs, data=files, record=record))

@@ -18,7 +18,6 @@ from sklearn.ensemble import RandomForestClassifier
 from threadpoolctl import threadpool_limits
 
 from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
-from diffot_lightning.estimators.recipe import default_transport, looks_linear
 from diffot_lightning.replication import results, wbt, wbt_data
 from diffot_lightning.replication.digits_data import digit_files, load_digits
 from diffot_lightning.replication.parameters import by_profile, data_folder
@@ -34,10 +33,10 @@ def _predict(estimator: str, Xs: Any, ys: Any, Xt: Any, **changes: Any) -> np.nd
         transport = DiffusionTransport(**changes).fit(Xs, ys, Xt)
         transport.transform()
         return transport.classes_[transport.transform_labels().argmax(1)]
-    model = TransportClassifier()
+    model = TransportClassifier().fit(Xs, ys).adapt(Xt)
     if changes:
-        model.transport = default_transport(looks_linear(Xs, ys)).set_params(**changes)
-    return model.fit(Xs, ys).adapt(Xt).predict(Xt)
+        model.set_params(transport=model.transports_[0].set_params(**changes)).adapt(Xt)
+    return model.predict(Xt)
 
 
 def measure_size(estimator: str, rows: int) -> dict[str, float]:

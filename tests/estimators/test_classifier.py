@@ -10,7 +10,7 @@ import sklearn
 import torch
 from pyriemann.estimation import Covariances
 from sklearn.base import clone
-from sklearn.datasets import make_circles
+from sklearn.datasets import load_breast_cancer, load_digits, make_circles
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -187,3 +187,14 @@ def test_vectors_need_no_eeg_library():
         "assert not {'mne', 'pyriemann', 'skada'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("load", [load_digits, load_breast_cancer])
+def test_a_target_that_differs_only_in_class_shares_is_left_alone(load):
+    X, y = load(return_X_y=True)
+    Xt, yt = X[1:600:2], y[1:600:2]
+    skewed = (yt < y.max() / 2) | (np.arange(len(yt)) % 5 == 0)
+    Xt, yt, model = Xt[skewed], yt[skewed], TransportClassifier().fit(X[:600:2], y[:600:2])
+    before = model.score(Xt, yt)
+    assert model.adapt(Xt).score(Xt, yt) >= before > 0.85
+    assert model.set_params(recenter=True).adapt(Xt).score(Xt, yt) < before - 0.05

@@ -8,10 +8,10 @@ def output(tmp_path, monkeypatch):
     monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path))
 
 
-def test_the_default_beats_no_adaptation_and_variants_run_only_where_they_apply():
-    table = estimator_defaults.run(methods="default,euclidean cost,no refits,no adaptation")
+def test_the_default_beats_no_adaptation():
+    table = estimator_defaults.run(methods="default,euclidean cost,no adaptation")
     assert (table["default"] > table["no adaptation"] + 15).all()
-    assert list(table["no refits"].isna()) == [False, True]
+    assert (table["default"] != table["euclidean cost"]).any()
 
 
 def test_the_default_beats_the_papers_tuned_figure_from_one_source(data_dir):
