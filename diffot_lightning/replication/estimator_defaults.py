@@ -81,6 +81,8 @@ TASKS: dict[str, Callable[[Path], Task]] = {
     "office-31": partial(_office, 31),
     "office-31-ten-classes": partial(_office, 10),
 }
+#: Our goal, and the paper's figure that it is meant to pass.
+_GOALS = {"mi2-one-source": (71.0, 70.41), "mi2-all-sources": (77.3, 77.24)}
 _QUICK = {
     "simulated": partial(_eeg, "simulated", "leave-one-out"),
     "two-moons-one-seed": partial(_moons, range(100, 101)),
@@ -135,3 +137,19 @@ def table(runs: pd.DataFrame) -> pd.DataFrame:
         return runs
     wide = runs.pivot_table("accuracy", "task", "variant", sort=False)
     return wide[[variant for variant in VARIANTS if variant in wide]]
+
+
+def findings(scores: pd.DataFrame) -> str:
+    """The default against its goals on MI2, and what the diffusion cost adds to it."""
+    sentences = [
+        f"On {task} the default scores {ours:.2f}, where the paper's tuned method is quoted at "
+        f"{paper}. It **{'meets' if ours >= goal else 'misses'}** our goal of {goal}."
+        for task, (goal, paper) in _GOALS.items()
+        if (ours := scores["default"].get(task))
+    ]
+    gain = scores["default"] - scores["euclidean cost"]
+    sentences.append(
+        f"The diffusion cost adds {gain.mean():+.1f} points to the Euclidean one on average: from "
+        f"{gain.min():+.1f} on {gain.idxmin()} to {gain.max():+.1f} on {gain.idxmax()}."
+    )
+    return " ".join(sentences)

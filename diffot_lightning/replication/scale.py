@@ -157,6 +157,8 @@ def targets() -> pd.DataFrame:
     sizes, digits, timed = (
         results.recorded(f"scale/{name}") for name in ("sizes", "digits", "wbt")
     )
+    if timed.empty:  # the last of the three to be run
+        return timed
     rows = []
     for name in ESTIMATORS:
         runs = sizes[sizes["estimator"] == name].set_index("rows").sort_index()
