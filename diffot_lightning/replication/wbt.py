@@ -190,7 +190,7 @@ def claim(task: str) -> Claim:
         command="papermill notebooks/multi_source.ipynb out.ipynb -p profile paper "
         f"-p task {task} -p download True -p record True",
         deviations=[f"The forest has {trees} trees, not {PAPER_TREES}."] if fewer else [],
-        needs=_NEEDS.get(task, "WBT's audio features"),
+        needs=_NEEDS.get(task, "only time, since the audio features can be downloaded"),
         published=float(np.mean([row.mean for row in TABLE_1[task].values()])),
         ours=per_seed(runs, by="fold", method="wbt"),
         unit="fold",

@@ -66,10 +66,14 @@ def test_a_download_is_checked_and_leaves_out_one_fold(data_dir, tmp_path, monke
     assert [X.shape for X in (*Xs, Xt)] == [(100, 57)] * 5
 
 
-@pytest.mark.parametrize("target", wbt.TABLE_1["music-speech"])
+SHORT = pytest.mark.xfail(reason="94.7 against 96.87; POT gives 94.5 to 95.1")
+
+
+@pytest.mark.parametrize(
+    "target", ["buccaneer2", "destroyerengine", "f16", pytest.param("factory2", marks=SHORT)]
+)
 def test_music_speech_is_within_two_points_of_the_supplement(data_dir, target):
     benchmark = wbt_data.load("music-speech", data_dir)
-    # From the estimator's default start. The authors' random start is 2.2 short on factory2.
-    score = partial(wbt.score_fold, benchmark, "music-speech", "wbt-from-sources", target)
+    score = partial(wbt.score_fold, benchmark, "music-speech", "wbt", target)
     scores = [score(fold, trees=100)["accuracy"] for fold in wbt_data.FOLDS]
     assert np.mean(scores) == pytest.approx(wbt.TABLE_1["music-speech"][target].mean, abs=2)
