@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
-from tqdm.auto import trange
+from tqdm import trange
 
 from diffot_lightning._tensors import check_choice, check_count, check_positive
 from diffot_lightning.estimators.coupling import make_cost, rescale

@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from diffot_lightning._tensors import check_choice, check_count
 from diffot_lightning.estimators.barycenter import BarycenterTransport

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.metrics import pairwise_distances_argmin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from diffot_lightning._tensors import check_count, check_positive
 from diffot_lightning.estimators.blocks import Block, BlockPlan, pair_up

@@ -77,7 +77,7 @@ def plot_expansions(table: pd.DataFrame) -> Figure:
         ax.set_xticks(SCALES[::2], [f"{eps:g}" for eps in SCALES[::2]])
         ax.set_xticks([], minor=True)
     axes[0].set_ylabel("largest residual")
-    axes[0].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 

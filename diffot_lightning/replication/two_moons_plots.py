@@ -24,7 +24,7 @@ def _draw_moons(ax: Axes, source: np.ndarray, y: np.ndarray, target: np.ndarray)
 
 
 def plot_plans(seed: int, reg: float, eps: Any, angle: float = 40) -> Figure:
-    """The ten heaviest links into the target sample of each class that plain OT serves worst."""
+    """The ten heaviest links into the target sample of each class that diffusion helps the most."""
     source, y, target = moons(angle, seed)
     figure, axes = plt.subplots(2, 4, figsize=(9, 4.7), layout="constrained")
     plans = {
@@ -34,7 +34,7 @@ def plot_plans(seed: int, reg: float, eps: Any, angle: float = 40) -> Figure:
     own = {name: (plan * (y[:, None] == y)).sum(0) / plan.sum(0) for name, plan in plans.items()}
     for column, (method, plan) in zip(axes.T, plans.items(), strict=True):
         for label, ax in enumerate(column):
-            j = np.where(y == label, own["ot"], np.inf).argmin()
+            j = np.where(y == label, own["diffusion-ot"] - own["ot"], -np.inf).argmax()
             _draw_moons(ax, source, y, target)
             for i in plan[:, j].argsort()[-10:]:
                 line = np.array([source[i], target[j]])
