@@ -60,6 +60,9 @@ class DiffusionCost:
     median_rows
         The median of a domain with more rows than this is taken from this many of its rows,
         against all the others. The median across domains uses 16 times as many.
+    symmetric
+        Divide the cross kernel by the square roots of its row and column sums, where the paper
+        divides by the row sums. A source class with no target near it then stays expensive.
     """
 
     eps: tuple[float, float, float] = (1.0, 1.0, 1.0)
@@ -68,6 +71,7 @@ class DiffusionCost:
     across: str = "sqeuclidean"
     stochastic: str = "doubly"
     median_rows: int = 2048
+    symmetric: bool = False
 
     def __post_init__(self) -> None:
         eps: Any = self.eps
@@ -89,7 +93,7 @@ class DiffusionCost:
         """Return the (n, m) cost. A domain without labels walks to its neighbours."""
         with torch.inference_mode(), full_precision(xs.device):
             source, target = self._walk(xs, ys, self.eps[0]), self._walk(xt, yt, self.eps[2])
-            log_walk = _log_product(source, self._cross(xs, xt), target)
+            log_walk = _log_product(source, self._cross(xs, xt), target, self.symmetric)
         return log_walk.neg().to(xs.dtype)  # outside inference mode, to be an ordinary tensor
 
     def _cross(self, xs: Tensor, xt: Tensor) -> Tensor:
@@ -109,15 +113,20 @@ class DiffusionCost:
         return ClassWalk.build(points, labels, eps, self.stochastic, self.median_rows)
 
 
-def _log_product(source: Walk, log_kernel: Tensor, target: Walk) -> Tensor:
+def _log_product(source: Walk, log_kernel: Tensor, target: Walk, symmetric: bool) -> Tensor:
     """log(P_s Q P_t), using up the transposed log kernel of Q."""
     # Every point walks to itself, so S is no smaller than about Q. Plain products are therefore
     # exact in any precision that holds Q's smallest entry.
     depth = -float(log_kernel.amin())
     if depth > _depth_held_by(torch.float64):
-        return source.apply_log(target.T.apply_log(log_kernel.log_softmax(0)).T)
+        log_q = log_kernel.log_softmax(0)
+        log_q = log_q.lerp_(log_kernel.log_softmax(1), 0.5) if symmetric else log_q
+        return source.apply_log(target.T.apply_log(log_q).T)
     kernel = exp_(log_kernel.double() if depth > _depth_held_by(log_kernel.dtype) else log_kernel)
-    kernel.mul_(1 / kernel.sum(0))
+    sums = kernel.sum(0)
+    if symmetric:
+        kernel.mul_(kernel.sum(1, keepdim=True).rsqrt_())
+    kernel.mul_(sums.rsqrt_() if symmetric else sums.reciprocal_())
     # Fresh memory costs more than a pass over it, so the transpose reuses the kernel's.
     across = kernel.view(kernel.T.shape).copy_(target.T.apply(kernel).T)
     return source.apply(across).log_()

@@ -1,6 +1,7 @@
 """One run of one method on one task, through the public callback."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,9 @@ class _Ablated(AlignmentLoss):
 ABLATIONS: dict[str, Callable[[], AlignmentLoss]] = {
     "Euclidean cost": lambda: AlignmentLoss(cost=EuclideanCost()),
     "label term alone": lambda: AlignmentLoss(feature_weight=0),
+    "the paper's row-stochastic Q": lambda: AlignmentLoss(
+        cost=replace(AlignmentLoss().cost, symmetric=False)  # type: ignore[type-var]
+    ),
     "no centring": lambda: _Ablated(_Uncentred),
     "full mass from the start": lambda: _Ablated(_Trusting),
     "no recent rows": lambda: _Ablated(_Forgetful),

@@ -175,6 +175,7 @@ class Fit:
             readings.source_labels,
             readings.target_features,
             readings.target_logits,
+            source_logits=readings.source_logits,
             task=readings.task,
             recent=self._recent,
         )

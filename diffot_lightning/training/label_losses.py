@@ -44,6 +44,13 @@ class LabelLoss(ABC):
             return self.pairwise(encoded, predictions)
         return labels @ (1 - predicted).T
 
+    def shortfall(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        """How far each row's prediction is from its own label, (n,); 0 when they are equal."""
+        labels, predicted = self.distributions(encoded), self.probabilities(predictions)
+        if labels is None or predicted is None:
+            return self.pairwise(encoded, predictions).diagonal()
+        return 1 - (labels * predicted).sum(1) / (labels * labels).sum(1)
+
     @abstractmethod
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
         """The (n, m) loss of every pair."""

@@ -100,7 +100,9 @@ class AlignmentLoss(nn.Module):
                 f"label_loss is {label_loss!r}. Pass CrossEntropy(), BinaryCrossEntropy(), "
                 "SquaredError() or AbsoluteError() from diffot_lightning, or subclass LabelLoss."
             )
-        self.cost = cost or DiffusionCost((1, 0.2, 1), within="cosine", median_rows=32)
+        self.cost = cost or DiffusionCost(
+            (1, 0.2, 1), within="cosine", median_rows=32, symmetric=True
+        )
         self.solver = solver or Unbalanced(0.15, 0.25, tol=TRAINING_TOL)
         self.label_loss = label_loss
         self.feature_weight = feature_weight
@@ -125,9 +127,12 @@ class AlignmentLoss(nn.Module):
         source_labels: Tensor | None,
         target_features: Tensor,
         target_logits: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         """The loss alone; see :meth:`align`."""
-        return self.align(source_features, source_labels, target_features, target_logits).loss
+        return self.align(
+            source_features, source_labels, target_features, target_logits, **options
+        ).loss
 
     def align(
         self,
@@ -136,6 +141,7 @@ class AlignmentLoss(nn.Module):
         target_features: Tensor,
         target_logits: Tensor | None = None,
         *,
+        source_logits: Tensor | None = None,
         task: LabelLoss | None = None,
         recent: Domains | None = None,
     ) -> Alignment:
@@ -149,17 +155,20 @@ class AlignmentLoss(nn.Module):
             Class indices, distributions or regression targets.
         target_logits : shape (m, k), or None
             The target's predictions. Without them or the labels there is no label term.
+        source_logits : shape (n, k), or None
+            The source's predictions. With them, a relative loss waits until the source is learnt.
         task
             The label loss to use if the constructor was given none.
         recent
             The last step's ``recent``. A relative loss tops batches of under 128 rows up with it,
-            so that the plan sees every class. The callback passes it for you.
+            so that the plan sees every class. The callback passes these three for you.
         """
         with full_precision(source_features.device):
             local = self._domains(
                 source_features, source_labels, target_features, target_logits, task
             )
-            domains, ranks, finite = self._gather(local)
+            shortfalls = _shortfalls(local, source_labels, source_logits)
+            domains, shortfall, ranks, finite = self._gather(local, shortfalls)
             fixed, zero = domains.detach(), domains.source.new_zeros(())
             if not finite or not len(domains.source) or not len(domains.target):
                 nothing = zero.clone().requires_grad_()
@@ -169,7 +178,7 @@ class AlignmentLoss(nn.Module):
             small = min(len(domains.source), len(domains.target)) < objective.min_rows
             domains = domains.topped_up(recent if small else None, objective.min_rows)
             recent = domains.detach()
-            plan = objective.plan(recent)
+            plan = objective.plan(recent, shortfall)
             features, labels = objective.terms(plan.matrix, domains)
             loss = features + labels
             # Each rank differentiates its own rows only, and DDP then averages where it should sum.
@@ -215,13 +224,22 @@ class AlignmentLoss(nn.Module):
         classes = None if distributions is None else distributions.argmax(1)
         return Domains(source[kept], target, encoded, predictions, classes, task)
 
-    def _gather(self, local: Domains) -> tuple[Domains, int, bool]:
+    def _gather(self, local: Domains, shortfalls: Tensor) -> tuple[Domains, float, int, bool]:
         column = local.source[:, :0] if local.classes is None else local.classes[:, None]
-        gathered = gather([*local.matrices, column.to(local.source)], self.group)
-        source, target, labels, predictions, column = gathered.tensors
+        gathered = gather([*local.matrices, column.to(local.source), shortfalls], self.group)
+        source, target, labels, predictions, column, shortfalls = gathered.tensors
         classes = None if local.classes is None else column[:, 0].long()
         domains = Domains(source, target, labels, predictions, classes, local.task)
-        return domains, gathered.ranks, gathered.finite
+        shortfall = float(shortfalls.mean()) if shortfalls.numel() else 0.0
+        return domains, shortfall, gathered.ranks, gathered.finite
+
+
+def _shortfalls(local: Domains, labels: Tensor | None, logits: Tensor | None) -> Tensor:
+    """A column of how far each labelled source row is from being learnt, or none if unknown."""
+    if local.task is None or labels is None or logits is None:
+        return local.source.new_zeros(len(local.source), 0)
+    predictions = _matrix(logits.detach()).to(local.source)[local.task.labelled(labels)]
+    return local.task.shortfall(local.labels, predictions)[:, None]
 
 
 def _own_part(plan: Plan, domains: Domains) -> Plan:

@@ -1,6 +1,7 @@
 """The two ways to choose a plan and price it: as published, and relative to the batch."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +23,8 @@ class Published:
     #: Batches smaller than this are topped up with recent rows, when those are offered.
     min_rows = 0
 
-    def plan(self, domains: Domains) -> Plan:
-        """The plan between detached rows."""
+    def plan(self, domains: Domains, shortfall: float) -> Plan:
+        """The plan between detached rows, given the mean shortfall of the source's predictions."""
         return self.solver(self._prices(domains, self.feature_weight, self.label_weight))
 
     def terms(self, plan: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
@@ -61,20 +62,30 @@ class Relative(Published):
     #: The weight of the cost beside that of the label loss, in choosing the plan.
     cost_share = 0.5
     #: The plan's mass when the predictions say nothing, and when there are none to ask.
-    least_trust, blind_trust = 0.01, 0.1
+    least_trust, blind_trust = 0.001, 0.1
 
-    def plan(self, domains: Domains) -> Plan:
+    def plan(self, domains: Domains, shortfall: float) -> Plan:
         of_cost = self.cost_share if self.feature_weight else 0
         of_labels = 1 / _unit(domains) if self.label_weight else 0
         prices = self._prices(self._standardised(domains), of_cost, of_labels)
         # −log S grows with the batch, and an unbalanced plan's mass would shrink with it.
         plan = self.solver(prices.sub_(prices.amin()))
         trust = self._trust(plan.matrix.div_(plan.mass), domains)
+        # Pairs made before the source is learnt are arbitrary, and would be locked in.
+        trust *= min(max(1 - shortfall / _unit(domains), 0), 1) ** 4
+        trust = max(trust, self.least_trust)
         return replace(plan, matrix=plan.matrix.mul_(trust), mass=trust)
 
     def _standardised(self, domains: Domains) -> Domains:
-        """Each domain about its own mean, so that a plain shift does not mislead the cost."""
-        source, target = (rows - rows.mean(0) for rows in (domains.source, domains.target))
+        """Centre both domains, so that a plain shift does not mislead the cost."""
+        source, target = domains.source, domains.target - domains.target.mean(0)
+        weights = source.new_ones(len(source))
+        if domains.task and (predicted := domains.probabilities) is not None:
+            # Mix the source's classes as the target's seem to be, or a missing class would look
+            # like a shift.
+            classes: Any = domains.task.distributions(domains.labels)
+            weights = classes @ (predicted.sum(0) / classes.sum(0).clamp_min(1e-6)) + 1e-12
+        source = source - weights @ source / weights.sum()
         return _at_standard_distance(replace(domains, source=source, target=target))
 
     def _trust(self, plan: Tensor, domains: Domains) -> float:
@@ -84,7 +95,7 @@ class Relative(Published):
         disagreement = domains.task.disagreement(domains.labels, domains.predictions)
         matched, random = plan.flatten() @ disagreement.flatten(), plan.sum(1) @ disagreement
         trust = 1 - matched / (random @ plan.sum(0))
-        return float(trust.nan_to_num_(0).clamp_(self.least_trust, 1))
+        return float(trust.nan_to_num_(0).clamp_(0, 1))
 
     def _feature_term(self, plan: Tensor, domains: Domains) -> Tensor:
         centre = domains.source.detach().mean(0)

@@ -42,6 +42,7 @@ class Readings:
 
     source_features: Tensor
     source_labels: Tensor | None
+    source_logits: Tensor | None
     target_features: Tensor
     target_logits: Tensor | None
     task: LabelLoss | None
@@ -144,6 +145,11 @@ class Passes:
 
         features = self.wiring.read_features(source)
         labels, task = self.wiring.read_labels(source, untouched, loss, len(features))
+        own = (
+            self.wiring.read_predictions(source, len(features))
+            if self.wiring.complete(source)
+            else None
+        )
         with ExitStack() as stack:
             if first:
                 stack.enter_context(self._refusing_side_effects())
@@ -161,7 +167,7 @@ class Passes:
             if norms:
                 stack.enter_context(SourceStatistics(norms, source).applied())
             target_features, logits = self.read_target(step, target(), target_trace)
-        return output, Readings(features, labels, target_features, logits, task)
+        return output, Readings(features, labels, own, target_features, logits, task)
 
     def read_target(
         self, step: Step, batch: Any, trace: Trace | None = None

@@ -47,6 +47,15 @@ def test_a_labelled_target_walks_within_its_classes(stochastic):
     np.testing.assert_allclose(diffusion_cost(xs, ys, xt, **settings), expected, atol=1e-8)
 
 
+@pytest.mark.parametrize("cross", [1, 0.001])
+def test_the_symmetric_cross_kernel(cross):
+    xs, _, xt = problem()
+    logits = -cdist(xs, xt, "sqeuclidean") / np.median(cdist(xs, xt, "sqeuclidean")) / cross
+    expected = -(log_softmax(logits, axis=0) + log_softmax(logits, axis=1)) / 2
+    cost = DiffusionCost((1, cross, 1), neighbors=0, symmetric=True)
+    np.testing.assert_allclose(cost(torch.tensor(xs), None, torch.tensor(xt)), expected, atol=1e-8)
+
+
 def test_medians_are_exact_at_a_thousand_rows():
     xs, ys, xt = problem(1000, 1000)
     source, cross, target = dense_diffusion(xs, ys, xt, stochastic="row")

@@ -16,10 +16,12 @@ from tests.training.kit import Plain, trainer
 
 
 def by_formula(source, labels, target, logits):
-    centred = [(x - x.mean(0)).detach().double().numpy() for x in (source, target)]
-    walks = dense_diffusion(
-        centred[0], labels.numpy(), centred[1], eps=(1, 0.2, 1), within="cosine"
-    )
+    weights = logits.softmax(1).mean(0)[labels] / labels.bincount()[labels]
+    centred = source - weights @ source / weights.sum(), target - target.mean(0)
+    xs, xt = (x.detach().double().numpy() for x in centred)
+    within_source, _, within_target = dense_diffusion(xs, labels.numpy(), xt, within="cosine")
+    kernel = np.exp(-ot.dist(xs, xt) / np.median(ot.dist(xs, xt)) / 0.2)
+    walks = within_source, kernel / np.sqrt(np.outer(kernel.sum(1), kernel.sum(0))), within_target
     misfit = -logits.log_softmax(1)[:, labels].T
     cost = -0.5 * np.log(np.linalg.multi_dot(walks)) + misfit.detach().numpy()
     plan = ot.sinkhorn_unbalanced(*map(ot.unif, cost.shape), cost, 0.15, 0.25, reg_type="entropy")
@@ -72,8 +74,15 @@ def test_it_follows_the_unit_of_a_regressions_labels():
 def test_it_is_faint_until_the_predictions_mean_something():
     source, labels, target, logits = simulated_batch(200, 32, seed=0)
     blank, sure = (AlignmentLoss().align(source, labels, target, k * logits) for k in (0, 5))
-    assert blank.plan.mass == pytest.approx(0.01)
+    assert blank.plan.mass == pytest.approx(0.001)
     assert sure.plan.mass > 0.8
+
+
+def test_it_waits_until_the_source_is_learnt():
+    _, labels, _, _ = batch = simulated_batch(200, 32, seed=0)
+    half_sure = torch.eye(10)[labels] * np.log(9)
+    full, waiting = (AlignmentLoss()(*batch, source_logits=z) for z in (None, half_sure))
+    assert waiting.item() == pytest.approx(full.item() / 2**4, rel=1e-4)
 
 
 def test_small_batches_topped_up_give_the_gradient_of_their_share_of_a_large_one():
