@@ -24,7 +24,7 @@ sphinx:
     add_module_names: false
     default_role: literal
     myst_heading_anchors: 3
-    napoleon_use_ivar: true
+    napoleon_custom_sections: [[Attributes, params_style]]
     nb_output_stderr: remove
     nb_render_markdown_format: myst
     toc_object_entries_show_parents: hide

@@ -1,6 +1,8 @@
 import importlib.util
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import nbformat
 import papermill
@@ -89,5 +91,5 @@ def test_a_notebook_on_two_ranks_matches_one_process(tmp_path, monkeypatch):
     [saved] = (tmp_path / "two/runs").rglob("*.json")
     [row] = json.loads(saved.read_text())["rows"]
 
-    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path / "one"))
-    assert row["per_class"] == visda.run(**options)["per_class"].item()
+    with patch.dict(os.environ, DIFFOT_OUTPUT=str(tmp_path / "one")):
+        assert row["per_class"] == visda.run(**options)["per_class"].item()

@@ -36,7 +36,7 @@ def accuracy_table(runs: pd.DataFrame) -> pd.DataFrame:
         means = per_seed(own)
         rows[METHODS[method]] = {
             **(tasks if runs["task"].nunique() > 1 else {}),
-            "Accuracy": mean_and_sd(means),
+            "Mean": mean_and_sd(means),
             "Seeds": len(means),
         }
     return pd.DataFrame.from_dict(rows, orient="index")
@@ -97,10 +97,10 @@ def departures(
     if not seeds:
         return []
     found = [
-        f"{name.replace('_', ' ')}: {recorded[name]}, not {value or 'as published'}"
+        f"{name.replace('_', ' ')} {recorded[name]} (paper: {value or 'as published'})"
         for name, value in paper.items()
         if recorded[name] != value
     ]
     if len(seeds) < PAPER_SEEDS:
-        found.append(f"seeds: {len(seeds)}, not {PAPER_SEEDS}")
+        found.append(f"{len(seeds)} of {PAPER_SEEDS} seeds")
     return found

@@ -71,6 +71,7 @@ def train(
     source, target = task
     plan, machine = schedule.recipe(method, len(domains.classes)), schedule.machine
     seed_everything(seed, workers=True, verbose=False)
+    body: nn.Module
     if schedule.frozen:
         body, width = nn.Identity(), domains.inputs[source].shape[1]
     else:
@@ -88,7 +89,7 @@ def train(
     optimizer = partial(_sgd, plan.learning_rate)
     model: LightningModule
     if plan.stages > 1:
-        options = plan.options | {"stages": plan.stages, "optimizer": optimizer}
+        options: dict[str, Any] = {**plan.options, "stages": plan.stages, "optimizer": optimizer}
         model, callbacks = AlignedClassifier(backbone, head, target_loader, **options), []
     else:
         model = PlainClassifier(backbone, head, optimizer)

@@ -110,10 +110,11 @@ def describe(name: str) -> str:
     origins = study["origins"].values()
     commits = ", ".join(sorted({f"`{origin['commit'][:7]}`" for origin in origins}))
     machines = "; ".join(sorted({origin["hardware"] for origin in origins}))
-    minutes = sum(run["seconds"] for run in study["runs"]) / 60
+    seconds = sum(run["seconds"] for run in study["runs"])
+    took = f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{seconds:.1f} seconds"
     return (
         f"From `results/{name}.json`: {len(study['runs'])} run{'s' * (len(study['runs']) > 1)}, "
-        f"{minutes:.1f} minutes of wall time, at commit {commits}, on {machines}."
+        f"{took} of wall time, at commit {commits}, on {machines}."
     )
 
 

@@ -16,7 +16,7 @@ CHAPTERS = {
     "office_home": "Office-Home",
     "visda": "VisDA",
     "eeg": "EEG",
-    "multi_source": "Several sources",
+    "multi_source": "Many sources",
     "speed": "Speed",
 }
 
@@ -60,11 +60,15 @@ def table(claims: Sequence[BaseClaim]) -> str:
             verdict += f": {_text('; '.join(failures))}"
         if claim.verdict == Verdict.NOT_RUN:
             gap = f"Needs {_text(claim.needs or 'a run').rstrip('.')}. Then: `{claim.command}`"
-            verdict += f" (note {note(gap)})"
+            verdict += f" (note&nbsp;{note(gap)})"
         elif claim.deviations:
             listed = "; ".join(_text(item).rstrip(".") for item in claim.deviations)
-            verdict += f" (note {note(f'Deviations: {listed}.')})"
+            verdict += f" (note&nbsp;{note(f'Deviations: {listed}.')})"
         statement = f"{_text(claim.statement)} ({_text(claim.source)})"
+        if isinstance(claim, Check):
+            statement += f"<br>*Test: {_text(claim.test)}*"
+        elif isinstance(claim, Claim) and claim.baseline not in claim.statement:
+            statement += f"<br>*Baseline: {_text(claim.baseline)}*"
         lines.append(f"| {' | '.join([statement, *_figures(claim), verdict])} |")
     listed = "\n".join(f"{number}. {text}" for number, text in enumerate(notes, start=1))
     return "\n".join(["````{div} scorecard", *lines, "````", "", listed])

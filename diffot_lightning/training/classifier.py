@@ -38,8 +38,8 @@ class AlignedClassifier(LightningModule):
         all, while the backbone holds the activations of m rows a domain, at the price of a second
         forward pass. By default it is the preset's own, or 1.
     weight
-        Multiplies the alignment loss. By default it is 1/k for a ``loss`` that you give, as in the
-        published two-stage objective, and 1 for the default loss.
+        Multiplies the alignment loss. By default it is 1/k for a published loss, as in the
+        published two-stage objective, and 1 for a relative loss such as the default.
     optimizer
         A function of this module that returns what ``configure_optimizers`` should. By default,
         Adam at ``learning_rate``.
@@ -75,9 +75,10 @@ class AlignedClassifier(LightningModule):
         self.stages, self.optimizer, self.learning_rate = stages, optimizer, learning_rate
         self._template: DiffusionOT | None = None
         if target is not None:
-            if weight is None:
-                weight = 1.0 if loss is None else 1 / stages
             loss = AlignmentLoss.from_preset(loss) if isinstance(loss, str) else loss
+            if weight is None:
+                published = isinstance(loss, AlignmentLoss) and not loss.relative
+                weight = 1 / stages if published else 1.0
             self._template = DiffusionOT(target, loss=loss, weight=weight, head="head", **options)
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -19,6 +19,6 @@ def test_departures_list_what_differs():
     paper = {"epochs": 100, "network": "large"}
     assert departures(paper, paper, [1, 2, 3]) == []
     assert departures(paper | {"epochs": 4}, paper, [1]) == [
-        "epochs: 4, not 100",
-        "seeds: 1, not 3",
+        "epochs 4 (paper: 100)",
+        "1 of 3 seeds",
     ]

@@ -1,3 +1,6 @@
+import os
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,8 +18,10 @@ SMALL = {"seeds": 1, "steps": 2, "crop": 32, "pretrained": False}
 
 
 @pytest.fixture(autouse=True)
-def output(tmp_path, monkeypatch):
-    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path))
+def output(tmp_path):
+    """Also takes back the seed that Lightning leaves in the environment."""
+    with patch.dict(os.environ, DIFFOT_OUTPUT=str(tmp_path)):
+        yield
 
 
 def write(folder, classes, suffix):

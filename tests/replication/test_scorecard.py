@@ -45,6 +45,6 @@ def test_the_table_gives_margins_reasons_and_commands():
     cells = re.findall("<td>(.*?)</td>", html)
     assert cells[1:3] == ["90.00<br>margin +4.00", "91.00 ± 1.41<br>margin +0.50<br>2 seeds"]
     assert "not reproduced</strong>: the margin over B is +0.50" in cells[3]
-    assert cells[4] == "|x| &lt; 1 (Table 1)"
+    assert cells[4] == "|x| &lt; 1 (Table 1)<br><em>Test: it is</em>"
     assert "Needs the data. Then: <code>papermill it</code>" in html
     assert "**1** not reproduced, **1** not run" in scorecard.tally(claims)

@@ -63,7 +63,9 @@ def test_two_stages_equal_the_published_loop():
     torch.testing.assert_close(list(model.parameters()), list(reference.parameters()))
 
 
-def test_two_ranks_end_on_the_weights_of_one_process():
+def test_two_ranks_end_on_the_weights_of_one_process(monkeypatch):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)  # only the ranks would reseed from it
+
     def fit(devices, **options):
         source, labels, target, backbone, head = problem(96)
         model = AlignedClassifier(
