@@ -21,10 +21,12 @@ sphinx:
   config:
     autodoc_member_order: bysource
     autodoc_typehints: none
+    autodoc_inherit_docstrings: false
     add_module_names: false
     default_role: literal
     myst_heading_anchors: 3
     napoleon_custom_sections: [[Attributes, params_style]]
+    napoleon_use_param: false
     nb_output_stderr: remove
     nb_render_markdown_format: myst
     toc_object_entries_show_parents: hide
