@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from diffot_lightning._tensors import at_least_float32
+from diffot_lightning.training.discovery import Hints, resolve
 from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.feed import Feed
 from diffot_lightning.training.health import Health
@@ -27,7 +28,6 @@ from diffot_lightning.training.passes import Passes, Readings, loss_of
 from diffot_lightning.training.patching import kept_randomness, shadowed
 from diffot_lightning.training.progress import Progress
 from diffot_lightning.training.scores import target_scores
-from diffot_lightning.training.wiring import Hints, resolve
 
 if TYPE_CHECKING:
     from diffot_lightning.training.callback import DiffusionOT

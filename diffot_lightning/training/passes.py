@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from diffot_lightning.training import batches, internals
+from diffot_lightning.training.discovery import Hints, find, settled
 from diffot_lightning.training.label_losses import LabelLoss
 from diffot_lightning.training.lineage import Lineage, Visit
 from diffot_lightning.training.norms import (
@@ -30,7 +31,7 @@ from diffot_lightning.training.patching import (
     shadowed,
 )
 from diffot_lightning.training.trace import Trace
-from diffot_lightning.training.wiring import Hints, Wiring, find, path_of, settled
+from diffot_lightning.training.wiring import Wiring, path_of
 
 #: The user's ``training_step``, with every argument bound but the batch.
 Step = Callable[[Any], Any]
