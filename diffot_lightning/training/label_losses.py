@@ -143,14 +143,16 @@ class BinaryCrossEntropy(_Factored):
         return torch.cat([encoded, 1 - encoded], -1), surprise / encoded.shape[-1]
 
 
-class _Regression(LabelLoss):
+class Regression(LabelLoss):
+    """A loss on continuous labels."""
+
     def unit(self, encoded: Tensor) -> float:
         """The loss of predicting the mean."""
         return float(self.pairwise(encoded, encoded.mean(0, keepdim=True)).mean()) or 1.0
 
 
 @dataclass(frozen=True)
-class SquaredError(_Regression):
+class SquaredError(Regression):
     """Regression, by the mean squared error."""
 
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
@@ -158,7 +160,7 @@ class SquaredError(_Regression):
 
 
 @dataclass(frozen=True)
-class AbsoluteError(_Regression):
+class AbsoluteError(Regression):
     """Regression, by ``slope`` times the mean absolute error, rounded off below ``beta``."""
 
     beta: float = 0.0

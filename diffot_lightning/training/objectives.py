@@ -10,6 +10,7 @@ from diffot_lightning._kernels import inner_products
 from diffot_lightning.geometry import Cost
 from diffot_lightning.solvers import Plan, Solver
 from diffot_lightning.training.domains import Domains
+from diffot_lightning.training.label_losses import Regression
 
 
 @dataclass
@@ -75,6 +76,12 @@ class Relative(Published):
         trust *= min(max(1 - shortfall / _unit(domains), 0), 1) ** 4
         trust = max(trust, self.least_trust)
         return replace(plan, matrix=plan.matrix.mul_(trust), mass=trust)
+
+    def terms(self, plan: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
+        features, labels = super().terms(plan, domains)
+        # Matching stretches a regression's predictions to the spread of the source's labels,
+        # where an unsure model does better to stay near their mean.
+        return features, labels / 10 if isinstance(domains.task, Regression) else labels
 
     def _standardised(self, domains: Domains) -> Domains:
         """Centre both domains, so that a plain shift does not mislead the cost."""
