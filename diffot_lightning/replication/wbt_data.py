@@ -100,9 +100,17 @@ def load(task: str, folder: Path, *, download: bool = False) -> Benchmark:
 
 
 def _read_folds(path: Path, domain: np.ndarray) -> np.ndarray:
-    listed, fold = json.loads(path.read_bytes()), np.zeros(len(domain), int)
-    for k in np.unique(domain).astype(int):
-        folds = [listed[f"Domain {k + 1}"][f"Fold {f}"] for f in FOLDS]
+    fold, domains = np.zeros(len(domain), int), np.unique(domain).astype(int)
+    try:
+        listed = json.loads(path.read_bytes())
+        parts = [
+            [np.array(listed[f"Domain {k + 1}"][f"Fold {f}"], int) for f in FOLDS] for k in domains
+        ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f'{path} must be JSON that maps "Domain k", then "Fold f", to row numbers: {error!r}.'
+        ) from error
+    for k, folds in zip(domains, parts, strict=True):
         if not np.array_equal(np.sort(np.concatenate(folds)), np.flatnonzero(domain == k)):
             raise ValueError(
                 f"The folds in {path} do not cover the {(domain == k).sum()} rows of domain "
