@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 from diffot_lightning import AlignmentLoss, DiffusionOT, EuclideanCost
 from diffot_lightning.replication.defaults_tasks import Task
+from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.plain_trainer import fit_quietly
 from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.objectives import Relative
@@ -77,8 +78,7 @@ class _SkadaModule(_Module):
     """skada's loss at its default weights, on one joint forward, as skada's own module runs it."""
 
     def training_step(self, batch: Any) -> Tensor:
-        from skada.deep.losses import deepjdot_loss
-
+        deepjdot_loss = skada_deepjdot()
         (inputs, labels), (target,) = batch
         features = self.network[0](torch.cat([inputs, target]))
         outputs, rows = self.network[1](features), len(inputs)

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from diffot_lightning import AlignmentLoss
+from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.textbook import dense_loss
 
 Batch = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -65,8 +66,7 @@ def _contender(name: str, sample: Batch) -> Loss:
     if name == PRODUCTS:
         return _five_products
     if name == SKADA:
-        from skada.deep.losses import deepjdot_loss
-
+        deepjdot_loss = skada_deepjdot()
         return lambda xs, ys, xt, logits: deepjdot_loss(ys, logits, xs, xt, 0.001, 0.0001)
     loss = _ON_POT[name.removesuffix(LOOSE)]
     if not name.endswith(LOOSE):
