@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,3 +21,10 @@ def data_dir():
     if not os.environ.get("DIFFOT_DATA"):
         pytest.skip("needs real data: set DIFFOT_DATA to its folder")
     return Path(os.environ["DIFFOT_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning leaves its seed and its ranks in the environment."""
+    with patch.dict(os.environ):
+        yield
