@@ -1,15 +1,11 @@
 """What the three deep chapters share: the methods, a plain module, and the machine that runs it."""
 
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor, nn
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from torch.nn.functional import cross_entropy
@@ -19,6 +15,7 @@ from tqdm import tqdm
 from diffot_lightning import AlignmentLoss, BalancedSampler
 from diffot_lightning.geometry import EuclideanCost
 from diffot_lightning.replication.parameters import by_profile, one_of
+from diffot_lightning.replication.plain_trainer import without_advice
 from diffot_lightning.training.presets import PRESETS
 
 #: Every method, and its name in the tables.
@@ -177,7 +174,7 @@ class Machine:
         self, model: LightningModule, source: DataLoader, steps: int, callbacks: Sequence[Callback]
     ) -> None:
         """Train with a new optimiser, and leave the model on this process's device."""
-        with _without_advice():
+        with without_advice():
             trainer = Trainer(
                 accelerator=self.accelerator,
                 devices=self.devices,
@@ -232,17 +229,3 @@ class _Progress(Callback):
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.bar.close()
-
-
-@contextmanager
-def _without_advice() -> Iterator[None]:
-    """Keep Lightning's greetings and tips out of a study of a hundred fits."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and torch
-            yield
-    finally:
-        logging.disable(disabled)

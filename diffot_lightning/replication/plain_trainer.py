@@ -2,10 +2,26 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Keep Lightning's greetings and tips out of a study of a hundred fits."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and torch
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 def fit_quietly(
@@ -13,21 +29,16 @@ def fit_quietly(
 ) -> None:
     """Fit on one device, with a training loader and perhaps a validation loader."""
     options.setdefault("accelerator", "cpu")
-    disabled = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            trainer = Trainer(
-                callbacks=list(callbacks),
-                devices=1,
-                max_epochs=-1,
-                num_sanity_val_steps=0,
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-                **options,
-            )
-            trainer.fit(model, *loaders)
-    finally:
-        logging.disable(disabled)
+    with without_advice(), warnings.catch_warnings(action="ignore"):
+        trainer = Trainer(
+            callbacks=list(callbacks),
+            devices=1,
+            max_epochs=-1,
+            num_sanity_val_steps=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+        trainer.fit(model, *loaders)
