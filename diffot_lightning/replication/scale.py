@@ -1,9 +1,7 @@
 """The estimators on large data: time, memory, what blocks cost in accuracy, and WBT against POT."""
 
-import multiprocessing
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import ot
 import pandas as pd
-import psutil
 from matplotlib.figure import Figure
 from sklearn.ensemble import RandomForestClassifier
 from threadpoolctl import threadpool_limits
@@ -20,6 +17,7 @@ from threadpoolctl import threadpool_limits
 from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
 from diffot_lightning.replication import results, wbt, wbt_data
 from diffot_lightning.replication.digits_data import digit_files, load_digits
+from diffot_lightning.replication.memory import in_fresh_process, with_peak_bytes
 from diffot_lightning.replication.parameters import by_profile, data_folder
 
 ESTIMATORS = ("DiffusionTransport", "TransportClassifier")
@@ -44,31 +42,21 @@ def measure_size(estimator: str, rows: int) -> dict[str, float]:
     rng, y = np.random.default_rng(0), np.arange(rows) % 10
     centres = 0.3 * rng.normal(size=(10, WIDTH))
     Xs, Xt = (centres[y] + rng.normal(size=(rows, WIDTH)) + shift for shift in (0, 0.5))
-    process, start = psutil.Process(), time.process_time()
-    before = peak = process.memory_info().rss
-
-    def work() -> np.ndarray:
-        with threadpool_limits(1):
-            return _predict(estimator, Xs, y, Xt)
-
-    with ThreadPoolExecutor(1) as pool:
-        labels = pool.submit(work)
-        while wait([labels], timeout=0.01).not_done:
-            peak = max(peak, process.memory_info().rss)
+    start = time.process_time()
+    with threadpool_limits(1):
+        labels, added = with_peak_bytes(partial(_predict, estimator, Xs, y, Xt), interval=0.01)
     return {
         "cpu_seconds": round(time.process_time() - start, 1),
-        "added_gib": round((peak - before) / 2**30, 3),
-        "accuracy": round(100 * (labels.result() == y).mean(), 2),
+        "added_gib": round(added / 2**30, 3),
+        "accuracy": round(100 * (labels == y).mean(), 2),
     }
 
 
 def run_sizes(profile: str = "quick", *, record: bool = False) -> pd.DataFrame:
     """Both estimators at growing sizes."""
 
-    def measure(**job: Any) -> dict[str, float]:
-        # A fresh process has no freed memory left over to hide an allocation in.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(measure_size, **job).result()
+    def measure(estimator: str, rows: int) -> dict[str, float]:
+        return in_fresh_process(measure_size, estimator, rows)
 
     full = results.grid(estimator=ESTIMATORS, rows=(5_000, 10_000, 20_000, 50_000))
     jobs = by_profile(profile, quick=full[:1], cpu=full, paper=full)

@@ -2,19 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from statistics import median
-from threading import Event, Thread
 from typing import Any
 
-import psutil
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from diffot_lightning import AlignmentLoss
+from diffot_lightning.replication.memory import in_fresh_process, with_peak_bytes
 from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.textbook import dense_loss
 
@@ -124,22 +121,10 @@ def time_steps(
 
 def peak_memory(contender: str, rows: int, width: int) -> dict[str, float]:
     """The MiB that one step on the CPU adds to a fresh process."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return {"mib": round(pool.submit(_added_bytes, contender, rows, width).result() / 2**20)}
+    return {"mib": round(in_fresh_process(_added_bytes, contender, rows, width) / 2**20)}
 
 
 def _added_bytes(contender: str, rows: int, width: int) -> int:
     small, batch = simulated_batch(64, width, 0), simulated_batch(rows, width, 0)
     step(loss := _contender(contender, small), small)
-    process, done = psutil.Process(), Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.001):
-            sizes.append(process.memory_info().rss)
-
-    (watcher := Thread(target=watch)).start()
-    step(loss, batch)
-    done.set()
-    watcher.join()
-    return max(sizes) - sizes[0]
+    return with_peak_bytes(partial(step, loss, batch), interval=0.001)[1]
