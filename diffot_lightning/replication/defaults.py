@@ -17,7 +17,7 @@ from diffot_lightning.replication.defaults_protocol import (
     SOURCE_ONLY,
     train,
 )
-from diffot_lightning.replication.defaults_tasks import STAND_INS, TASKS
+from diffot_lightning.replication.defaults_tasks import ROLES, STAND_INS, TASKS
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
 
 #: Three result files, so that a change to the default leaves the baselines' runs standing.
@@ -73,7 +73,7 @@ def task_table() -> pd.DataFrame:
     """What each task varies."""
     rows = {
         name: {
-            "Role": "set aside" if task.set_aside else "working",
+            "Role": task.role,
             "Features": task.features,
             "Batch norm": "yes" if task.batch_norm else "no",
             "Optimiser": {"adam": "Adam", "sgd": "SGD"}[task.optimizer],
@@ -85,16 +85,16 @@ def task_table() -> pd.DataFrame:
     return pd.DataFrame(rows).T
 
 
-def _classification(set_aside: bool) -> list[str]:
-    return [n for n, task in TASKS.items() if task.set_aside == set_aside and not task.regression]
+def _classification(role: str) -> list[str]:
+    return [n for n, task in TASKS.items() if task.role == role and not task.regression]
 
 
 def score_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Each task's mean over seeds, then the mean accuracy of each set of tasks."""
     methods = [m for m in (SOURCE_ONLY, DEFAULT, *BASELINES) if m in set(runs.method)]
     table = runs.pivot_table("score", "task", "method").reindex(index=TASKS, columns=methods)
-    for label, aside in (("Mean accuracy, working", False), ("Mean accuracy, set aside", True)):
-        table.loc[label] = table.loc[_classification(aside)].mean(skipna=False)
+    for role in ROLES:
+        table.loc[f"Mean accuracy, {role}"] = table.loc[_classification(role)].mean(skipna=False)
     table.loc["Seeds"] = runs.groupby(["method", "task"]).size().groupby("method").min()
     return table
 
@@ -121,15 +121,13 @@ def harm_table(runs: pd.DataFrame) -> pd.DataFrame:
 def margin_table(runs: pd.DataFrame) -> pd.DataFrame:
     """The default's lead in mean accuracy over each baseline, on the seeds that both have."""
     scores = runs.pivot_table("score", ["task", "seed"], "method")
+    ordinary = [n for n, t in TASKS.items() if not t.regression and "100" not in t.features]
+    sets = {role.capitalize(): _classification(role) for role in ROLES}
+    sets["All but the × 100 tasks"] = ordinary
     rows = {}
     for method in BASELINES:
         leads = (scores[DEFAULT] - scores[method]).groupby("task").mean()
-        ordinary = [n for n, t in TASKS.items() if not t.regression and "100" not in t.features]
-        rows[method] = {
-            "Working": leads[_classification(False)].mean(),
-            "Set aside": leads[_classification(True)].mean(),
-            "All but the × 100 tasks": leads[ordinary].mean(),
-        }
+        rows[method] = {title: leads[names].mean() for title, names in sets.items()}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -153,15 +151,17 @@ def ablation_table(runs: pd.DataFrame) -> pd.DataFrame:
 
 def gain_figure(runs: pd.DataFrame) -> Figure:
     """Each method's gain in accuracy over source-only, task by task."""
-    names = _classification(False) + _classification(True)
+    names = [name for role in ROLES for name in _classification(role)]
     table = score_table(runs).loc[names]
     gains, places = table.sub(table.pop(SOURCE_ONLY), axis=0), np.arange(len(names))
-    figure, ax = plt.subplots(figsize=(8.5, 5.2), layout="constrained")
+    figure, ax = plt.subplots(figsize=(8.5, 6.2), layout="constrained")
     ax.barh(places, gains.pop(DEFAULT), 0.7, color="#9ecae1", label=DEFAULT)
     for method, marker, colour in zip(gains, "sDox", ("C1", "C2", "C3", "0.3"), strict=False):
         ax.plot(gains[method], places, marker, color=colour, markersize=4.5, label=method)
     ax.axvline(0, color="black", linewidth=0.8)
-    ax.set_yticks(places, [name + " (set aside)" * TASKS[name].set_aside for name in names])
+    ax.set_yticks(
+        places, [f"{name} ({TASKS[name].role})".removesuffix(" (working)") for name in names]
+    )
     ax.invert_yaxis()
     ax.set_xlabel("Target accuracy, in points above source-only")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)

@@ -1,7 +1,6 @@
 """One run of one method on one task, through the public callback."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from diffot_lightning.replication.defaults_tasks import Task
 from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.plain_trainer import fit_quietly
 from diffot_lightning.training.domains import Domains
-from diffot_lightning.training.objectives import Relative
+from diffot_lightning.training.relative import Relative
 
 SOURCE_ONLY, DEFAULT, SKADA = "source-only", "default", "skada DeepJDOT"
 BASELINES = ("jumbot/digits", "jumbot/office-home", "diffusion-uot/office-home", SKADA)
@@ -24,8 +23,13 @@ _CHECKPOINTS = 10
 
 
 class _Uncentred(Relative):
-    def _standardised(self, domains: Domains) -> Domains:
+    def _centred(self, domains: Domains) -> Domains:
         return domains
+
+
+class _Complete(Relative):
+    def _absence(self, domains: Domains, guesses: Tensor) -> float:
+        return 0.0
 
 
 class _Trusting(Relative):
@@ -49,9 +53,7 @@ class _Ablated(AlignmentLoss):
 ABLATIONS: dict[str, Callable[[], AlignmentLoss]] = {
     "Euclidean cost": lambda: AlignmentLoss(cost=EuclideanCost()),
     "label term alone": lambda: AlignmentLoss(feature_weight=0),
-    "the paper's row-stochastic Q": lambda: AlignmentLoss(
-        cost=replace(AlignmentLoss().cost, symmetric=False)  # type: ignore[type-var]
-    ),
+    "no test for missing classes": lambda: _Ablated(_Complete),
     "no centring": lambda: _Ablated(_Uncentred),
     "full mass from the start": lambda: _Ablated(_Trusting),
     "no recent rows": lambda: _Ablated(_Forgetful),

@@ -1,4 +1,4 @@
-"""Fifteen small adaptation tasks, which between them vary all that a default must survive."""
+"""Small adaptation tasks, which between them vary all that a default must survive."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from diffot_lightning.replication.digits_data import digit_files, load_digits, s
 from diffot_lightning.replication.parameters import require
 
 Domain = tuple[Tensor, Tensor]
+
+ROLES = ("working", "set aside", "fresh")
 
 _DIGIT_ROWS = 7000
 _NOISES = ("noiseless", "buccaneer2", "destroyerengine", "f16", "factory2")
@@ -39,6 +41,10 @@ def _two_thirds(labels: Tensor) -> Tensor:
     return labels % 3 != 1
 
 
+def _first_five(labels: Tensor) -> Tensor:
+    return labels < 5
+
+
 def _skewed(labels: Tensor) -> Tensor:
     """Each class is about three quarters as common as the one before: 13 to 1 over ten."""
     return torch.rand(len(labels), generator=torch.Generator().manual_seed(0)) < 0.75**labels
@@ -57,7 +63,9 @@ class Task:
     batch_norm: bool = False
     convolutional: bool = False
     steps: int = 500
-    set_aside: bool = False
+    #: "working" tasks guided the default. "set aside" ones were not screened on, but their results
+    #: prompted redesigns. "fresh" ones were fixed after the design, and before their first run.
+    role: str = "working"
     source_rows: Callable[[Tensor], Tensor] = _everything
     target_rows: Callable[[Tensor], Tensor] = _everything
 
@@ -153,20 +161,36 @@ TASKS = {
     "Two thirds of Webcam→Amazon": Task(
         *("office/webcam", "office/amazon", "relu", "adam", 64, True),
         source_rows=_two_thirds,
-        set_aside=True,
+        role="set aside",
     ),
     "MNIST→a third of USPS": Task(
         *("mnist", "usps", "relu", "adam", 64),
         convolutional=True,
         target_rows=_every_third,
-        set_aside=True,
+        role="set aside",
     ),
     "Speech→Destroyer": Task(
-        "speech/noiseless", "speech/destroyerengine", "layer norm", "sgd", 32, set_aside=True
+        "speech/noiseless", "speech/destroyerengine", "layer norm", "sgd", 32, role="set aside"
     ),
-    "Amazon→DSLR": Task("office/amazon", "office/dslr", "relu × 100", "sgd", 32, set_aside=True),
+    "Amazon→DSLR": Task("office/amazon", "office/dslr", "relu × 100", "sgd", 32, role="set aside"),
     "SURF Amazon→Caltech": Task(
-        "surf/amazon", "surf/caltech", "tanh", "adam", 512, steps=200, set_aside=True
+        "surf/amazon", "surf/caltech", "tanh", "adam", 512, steps=200, role="set aside"
+    ),
+    "MNIST→skewed MNIST": Task(
+        "mnist", "mnist/rest", "relu", "adam", 64, role="fresh", target_rows=_skewed
+    ),
+    "USPS→half of MNIST": Task(
+        "usps", "mnist", "relu", "adam", 64, role="fresh", target_rows=_first_five
+    ),
+    "Webcam→a third of Amazon": Task(
+        *("office/webcam", "office/amazon", "layer norm", "sgd", 64),
+        role="fresh",
+        target_rows=_every_third,
+    ),
+    "Genre→half of Factory": Task(
+        *("genre/noiseless", "genre/factory2", "relu", "adam", 64),
+        role="fresh",
+        target_rows=_first_five,
     ),
 }
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,9 @@ from torch import Tensor
 
 class LabelLoss(ABC):
     """A task's loss, between every source label and every target prediction."""
+
+    #: How much the default loss's label term counts for this task.
+    strength: ClassVar[float] = 1.0
 
     def labelled(self, labels: Tensor) -> Tensor | slice:
         """Index the source rows that have a label."""
@@ -145,6 +149,10 @@ class BinaryCrossEntropy(_Factored):
 
 class Regression(LabelLoss):
     """A loss on continuous labels."""
+
+    # Matching stretches the predictions to the spread of the source's labels, where an unsure
+    # model does better to stay near their mean.
+    strength = 0.1
 
     def unit(self, encoded: Tensor) -> float:
         """The loss of predicting the mean."""

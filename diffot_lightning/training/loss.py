@@ -13,8 +13,9 @@ from diffot_lightning.solvers import Plan, Solver, Unbalanced
 from diffot_lightning.training.domains import Domains
 from diffot_lightning.training.gather import gather
 from diffot_lightning.training.label_losses import LabelLoss, infer_label_loss
-from diffot_lightning.training.objectives import Published, Relative
+from diffot_lightning.training.objectives import Objective
 from diffot_lightning.training.presets import TRAINING_TOL, find_preset
+from diffot_lightning.training.relative import Relative
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class AlignmentLoss(nn.Module):
             local = self._domains(
                 source_features, source_labels, target_features, target_logits, task
             )
-            shortfalls = _shortfalls(local, source_labels, source_logits)
+            shortfalls = _shortfalls(local, source_labels, source_logits if self.relative else None)
             domains, shortfall, ranks, finite = self._gather(local, shortfalls)
             fixed, zero = domains.detach(), domains.source.new_zeros(())
             if not finite or not len(domains.source) or not len(domains.target):
@@ -186,8 +187,8 @@ class AlignmentLoss(nn.Module):
             terms, plan = (features.detach(), labels.detach()), _own_part(plan, fixed)
             return Alignment(loss, *terms, plan, fixed, ranks, True, recent if small else None)
 
-    def _objective(self) -> Published:
-        kind = Relative if self.relative else Published
+    def _objective(self) -> Objective:
+        kind = Relative if self.relative else Objective
         return kind(self.cost, self.solver, self.feature_weight, self.label_weight)
 
     def _domains(

@@ -26,7 +26,8 @@ def test_every_task_loads_and_has_the_label_shift_that_it_names(data_dir):
         classes[name] = len(ys.unique()), len(yt.unique())
     assert classes["Amazon→a third of Webcam"] == (31, 10)
     assert classes["Two thirds of Webcam→Amazon"] == (21, 31)
-    assert 3 * sum(task.set_aside for task in TASKS.values()) == len(TASKS)
+    assert classes["USPS→half of MNIST"] == (10, 5)
+    assert 3 * sum(task.role != "working" for task in TASKS.values()) >= len(TASKS)
 
 
 def test_harm_is_a_fall_in_accuracy_or_a_rise_in_error():

@@ -4,10 +4,13 @@ import numpy as np
 import ot
 import pytest
 import torch
+from scipy.stats import entropy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from diffot_lightning import AlignmentLoss, DiffusionOT, SquaredError, solvers
+from diffot_lightning.replication.defaults_protocol import ABLATIONS, DEFAULT, SOURCE_ONLY, train
+from diffot_lightning.replication.defaults_tasks import Task
 from diffot_lightning.replication.digits_data import load_digits
 from diffot_lightning.replication.networks import small_digit_backbone
 from diffot_lightning.replication.speed_step import simulated_batch, step, worst_error
@@ -23,7 +26,12 @@ def by_formula(source, labels, target, logits):
     kernel = np.exp(-ot.dist(xs, xt) / np.median(ot.dist(xs, xt)) / 0.2)
     walks = within_source, kernel / np.sqrt(np.outer(kernel.sum(1), kernel.sum(0))), within_target
     misfit = -logits.log_softmax(1)[:, labels].T
-    cost = -0.5 * np.log(np.linalg.multi_dot(walks)) + misfit.detach().numpy()
+    walk = np.linalg.multi_dot(walks)
+    coverage = np.exp(entropy(logits.argmax(1).bincount()) - entropy(labels.bincount()))
+    spread = min(xt.var(0).sum() / xs.var(0).sum(), 1)
+    absence = np.interp(coverage, [0.6, 0.8], [1, 0]) * spread**4
+    cost = -0.5 * np.log(walk * walk.sum(1, keepdims=True) ** (3 * absence - 1))
+    cost += misfit.detach().numpy()
     plan = ot.sinkhorn_unbalanced(*map(ot.unif, cost.shape), cost, 0.15, 0.25, reg_type="entropy")
     plan = torch.tensor(plan / plan.sum()).float()
     random = plan.sum(1, keepdim=True) * plan.sum(0)
@@ -33,11 +41,34 @@ def by_formula(source, labels, target, logits):
     return trust * (8 * ratio + 0.5 * (plan * misfit).sum())
 
 
+def batch_of(classes, rows=300, squeeze=1.0):
+    """Ten overlapping source classes, and a target that holds the first few."""
+    generator = torch.Generator().manual_seed(0)
+    centres, *noise = torch.randn(3, rows, 32, generator=generator)
+    labels, hidden = torch.arange(rows) % 10, torch.arange(rows) % classes
+    source, target = centres[labels] + 1.5 * noise[0], centres[hidden] + 1.6 * noise[1]
+    logits = -torch.cdist(target, centres[:10]).square() / 16
+    source, target, logits = (t.requires_grad_() for t in (source, squeeze * target, logits))
+    return source, labels, target, logits
+
+
 @pytest.mark.filterwarnings("ignore:.*reg_type")
-@pytest.mark.parametrize("rows", [40, 300])
-def test_it_equals_its_dense_formula(rows):
-    batch = simulated_batch(rows, 32, seed=0)
+@pytest.mark.parametrize(("classes", "rows"), [(10, 40), (10, 300), (6, 300), (3, 300)])
+def test_it_equals_its_dense_formula(classes, rows):
+    batch = batch_of(classes, rows)
     assert worst_error(step(AlignmentLoss(), batch), step(by_formula, batch)) < 0.01
+
+
+def test_missing_classes_are_kept_out_of_the_plan_unless_a_squeeze_could_explain_them():
+    def change_in_their_mass(batch):
+        losses = AlignmentLoss(), ABLATIONS["no test for missing classes"]()
+        plans = [loss.align(*batch).plan for loss in losses]
+        tested, untested = (plan.matrix[batch[1] >= 3].sum() / plan.mass for plan in plans)
+        return tested / untested
+
+    assert change_in_their_mass(batch_of(3)) < 0.8
+    assert change_in_their_mass(batch_of(3, squeeze=0.4)) == pytest.approx(1, abs=0.01)
+    assert change_in_their_mass(batch_of(10)) == 1
 
 
 @pytest.mark.parametrize("scale", [1e-4, 100])
@@ -126,6 +157,19 @@ def small_cnn():
 
 def test_no_settings_take_a_small_cnn_from_usps_to_mnist(data_dir, mnist):
     assert usps_to_mnist(data_dir, small_cnn(), 900, 128, DiffusionOT(mnist)) >= 90
+
+
+def test_a_target_with_three_of_the_ten_digits_gains(data_dir):
+    task = Task(
+        "mnist",
+        "usps",
+        "relu",
+        "adam",
+        64,
+        target_rows=lambda y: torch.isin(y, torch.tensor([0, 2, 5])),
+    )
+    alone, adapted = (train(data_dir, task, way, 0)["score"] for way in (SOURCE_ONLY, DEFAULT))
+    assert adapted > alone + 5
 
 
 def test_a_short_run_of_the_digits_preset_adapts_the_recipes_network(data_dir, mnist):
