@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from diffot_lightning.training import batches
 from diffot_lightning.training.internals import BatchNorm
 from diffot_lightning.training.lineage import Lineage, Visit
-from diffot_lightning.training.patching import Stop, around, shadowed
+from diffot_lightning.training.patching import RandomState, Stop, around, kept_randomness, shadowed
 from diffot_lightning.training.trace import Trace
 
 
@@ -75,9 +75,12 @@ def _sharded(module: nn.Module) -> bool:
 class Junction:
     """One step's shared call of a module: first collect, then join, then resume."""
 
-    def __init__(self, module: nn.Module, source: Trace, target: Trace) -> None:
-        self.module = module
+    def __init__(
+        self, module: nn.Module, device: torch.device, source: Trace, target: Trace
+    ) -> None:
+        self.module, self.device = module, device
         self.source, self.target = source, target
+        self._randomness = RandomState(device)
         self._inputs: Any = None
         self._output: Any = None
         self._called = False
@@ -101,14 +104,20 @@ class Junction:
         """In the source's step: run both batches, and return the source's rows."""
         return around(self.module, self._join)
 
-    def resuming(self) -> Any:
-        """In the target's second replay: return the target's rows."""
+    @contextmanager
+    def resuming(self, norms: Sequence[nn.Module]) -> Iterator[None]:
+        """In the target's second replay: return the target's rows, whose norms have now run."""
         outputs = [self._output]
+        for norm in norms:
+            self.source.calls[norm] = self.source.calls[norm][len(self.target.calls[norm]) :]
 
         def resume(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
             return outputs.pop() if outputs else forward(*args, **kwargs)
 
-        return around(self.module, resume)
+        with kept_randomness(self.device), around(self.module, resume):
+            # Repeat the first replay's draws, so that both see the same sample.
+            self._randomness.restore()
+            yield
 
     def _join(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         ours, theirs = dict(batches.tensors((args, kwargs))), dict(batches.tensors(self._inputs))

@@ -23,7 +23,6 @@ from diffot_lightning.training.norms import (
     tracks_statistics,
 )
 from diffot_lightning.training.patching import (
-    RandomState,
     Stop,
     kept_attributes,
     kept_buffers,
@@ -74,7 +73,9 @@ class Passes:
         self.hints = hints
         self.forward = forward
         self.target_forward = target_forward
-        self.norms = [m for m in module.modules() if isinstance(m, internals.BatchNorm)]
+        self.norms: list[nn.Module] = [
+            m for m in module.modules() if isinstance(m, internals.BatchNorm)
+        ]
         self._loggers = [m for m in module.modules() if hasattr(m, "log_dict")]
         self._metrics = [m for m in module.modules() if isinstance(m, Metric)]
         automatic = forward == "auto" and may_join and target_forward is None
@@ -122,20 +123,13 @@ class Passes:
             self._find_by_probing(step, batch)
         sharing = self.forward != "separate" or rehearse
         norms = [norm for norm in self.norms if sharing and tracks_statistics(norm)]
-        target_trace, junction, state = Trace(self._has_enough), None, None
+        source, replay, junction = Trace(), Trace(self._has_enough), None
 
         if not self.ready:
-            source: Trace = Lineage(self.module, batch, [*self.hints.layers, *norms])
-            assert isinstance(source, Lineage)
-            with source.following():
-                output = step(batch)
-            if loss_of(output) is not None:
-                self._adopt(source, untouched)
+            output, source = self._find_by_running(step, batch, norms)
         else:
-            source = Trace()
             if self._junction is not None and not rehearse and (norms or self.forward == "joint"):
-                junction = Junction(self._junction, source, target_trace)
-                state = RandomState(self.module.device)
+                junction = Junction(self._junction, self.module.device, source, replay)
                 with junction.collecting():
                     self._replay(step, batches.cloned(target()))
             joining = junction.joining() if junction else nullcontext()
@@ -144,31 +138,16 @@ class Passes:
         if (loss := loss_of(output)) is None:
             return output, None
 
-        features = self.wiring.read_features(source)
+        features, logits = self.wiring.read_features(source), None
         labels, task = self.wiring.read_labels(source, untouched, loss, len(features))
-        own = (
-            self.wiring.read_predictions(source, len(features))
-            if self.wiring.complete(source)
-            else None
-        )
-        with ExitStack() as stack:
-            if first:
-                stack.enter_context(self._refusing_side_effects())
-            if rehearse:
-                stack.enter_context(kept_randomness(self.module.device))
-            if junction is not None and state is not None and junction.joined:
-                # The second replay repeats the first one's draws, so both see the same sample.
-                stack.enter_context(kept_randomness(self.module.device))
-                state.restore()
-                stack.enter_context(junction.resuming())
-                for norm in norms:
-                    source.calls[norm] = source.calls[norm][len(target_trace.calls[norm]) :]
-            elif norms and not rehearse:
-                self._check_unjoined()
-            if norms:
-                stack.enter_context(SourceStatistics(norms, source).applied())
-            target_features, logits = self.read_target(step, target(), target_trace)
-        return output, Readings(features, labels, own, target_features, logits, task)
+        if self.wiring.complete(source):
+            logits = self.wiring.read_predictions(source, len(features))
+        with (
+            self._refusing_side_effects() if first else nullcontext(),
+            self._sharing_statistics(norms, source, junction, rehearse),
+        ):
+            target_readings = self.read_target(step, target(), replay)
+        return output, Readings(features, labels, logits, *target_readings, task)
 
     def read_target(
         self, step: Step, batch: Any, trace: Trace | None = None
@@ -215,6 +194,22 @@ class Passes:
             yield
 
     @contextmanager
+    def _sharing_statistics(
+        self, norms: list[nn.Module], source: Trace, junction: Junction | None, rehearse: bool
+    ) -> Iterator[None]:
+        """Give the target its rows of the joined call, and the source's statistics beyond it."""
+        with ExitStack() as stack:
+            if rehearse:
+                stack.enter_context(kept_randomness(self.module.device))
+            elif junction is not None and junction.joined:
+                stack.enter_context(junction.resuming(norms))
+            elif norms:
+                self._check_unjoined()
+            if norms:
+                stack.enter_context(SourceStatistics(norms, source).applied())
+            yield
+
+    @contextmanager
     def _refusing_side_effects(self) -> Iterator[None]:
         state = dict(self.module.named_parameters()) | dict(
             self.module.named_buffers(recurse=False)
@@ -228,6 +223,16 @@ class Passes:
                 "the target would do that twice. Pass target_forward= a function of "
                 "(module, batch) that only runs the network."
             )
+
+    def _find_by_running(self, step: Step, batch: Any, norms: list[nn.Module]) -> tuple[Any, Trace]:
+        """Find the wiring on the real step, and return its output and its trace."""
+        untouched = batches.shallow(batch)
+        lineage = Lineage(self.module, batch, [*self.hints.layers, *norms])
+        with lineage.following():
+            output = step(batch)
+        if loss_of(output) is not None:
+            self._adopt(lineage, untouched)
+        return output, lineage
 
     def _find_by_probing(self, step: Step, batch: Any) -> None:
         """Find the wiring on a throwaway run, because joining must be arranged before the step."""
