@@ -28,7 +28,7 @@ class _Uncentred(Relative):
 
 
 class _Complete(Relative):
-    def _absence(self, domains: Domains, guesses: Tensor) -> float:
+    def _absence(self, *_: Any) -> float:
         return 0.0
 
 
@@ -49,14 +49,15 @@ class _Ablated(AlignmentLoss):
         return self.objective(self.cost, self.solver, self.feature_weight, self.label_weight)
 
 
-#: The default loss, less one ingredient.
-ABLATIONS: dict[str, Callable[[], AlignmentLoss]] = {
-    "Euclidean cost": lambda: AlignmentLoss(cost=EuclideanCost()),
-    "label term alone": lambda: AlignmentLoss(feature_weight=0),
-    "no test for missing classes": lambda: _Ablated(_Complete),
-    "no centring": lambda: _Ablated(_Uncentred),
-    "full mass from the start": lambda: _Ablated(_Trusting),
-    "no recent rows": lambda: _Ablated(_Forgetful),
+#: The callback's arguments for the default, less one ingredient.
+ABLATIONS: dict[str, Callable[[], dict[str, Any]]] = {
+    "Euclidean cost": lambda: {"loss": AlignmentLoss(cost=EuclideanCost())},
+    "label term alone": lambda: {"loss": AlignmentLoss(feature_weight=0)},
+    "feature term alone": lambda: {"labels": False},
+    "no test for missing classes": lambda: {"loss": _Ablated(_Complete)},
+    "no centring": lambda: {"loss": _Ablated(_Uncentred)},
+    "full mass from the start": lambda: {"loss": _Ablated(_Trusting)},
+    "no recent rows": lambda: {"loss": _Ablated(_Forgetful)},
 }
 
 
@@ -150,6 +151,4 @@ def train(folder: Path, task: Task, method: str, seed: int, curve: bool = False)
 def _callback(target: DataLoader[Any], method: str) -> DiffusionOT:
     if method in BASELINES:
         return DiffusionOT(target, loss=method)
-    return (
-        DiffusionOT(target) if method == DEFAULT else DiffusionOT(target, loss=ABLATIONS[method]())
-    )
+    return DiffusionOT(target, **({} if method == DEFAULT else ABLATIONS[method]()))

@@ -119,8 +119,8 @@ def find(lineage: Lineage, hints: Hints, batch: Any) -> tuple[Wiring, list[Visit
             "DiffusionOT could not tell which layer predicts the labels: no torch.nn.functional "
             "loss compared one layer's output, row by row, with labels from the batch. For a "
             "hand-written loss, name the last layer with head= (and the labels with labels=). For "
-            "segmentation, self-supervision or a head that is no module, name the layer to align "
-            "with features=."
+            "segmentation, an autoencoder, self-supervision or a head that is no module, name the "
+            "layer to align with features=."
         )
 
     visits = [visit for visit in (features, head) if visit is not None]

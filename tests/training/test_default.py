@@ -61,7 +61,7 @@ def test_it_equals_its_dense_formula(classes, rows):
 
 def test_missing_classes_are_kept_out_of_the_plan_unless_a_squeeze_could_explain_them():
     def change_in_their_mass(batch):
-        losses = AlignmentLoss(), ABLATIONS["no test for missing classes"]()
+        losses = AlignmentLoss(), ABLATIONS["no test for missing classes"]()["loss"]
         plans = [loss.align(*batch).plan for loss in losses]
         tested, untested = (plan.matrix[batch[1] >= 3].sum() / plan.mass for plan in plans)
         return tested / untested
