@@ -67,3 +67,8 @@ class Domains:
         if classes is not None and older.classes is not None:
             classes = join(classes, older.classes)
         return type(self)(source, target, labels, predictions, classes, self.task)
+
+
+def classes_in_use(classes: Tensor) -> Tensor:
+    """The perplexity of class indices: how many equally common classes would be as varied."""
+    return torch.special.entr(classes.bincount() / len(classes)).sum().exp()

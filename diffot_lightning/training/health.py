@@ -5,6 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from diffot_lightning.training.domains import classes_in_use
 from diffot_lightning.training.loss import Alignment
 
 _EVERY = 10  # steps between looks
@@ -71,7 +72,9 @@ class Health:
         self._seen.append((classes, predicted))
         if sum(len(predicted) for _, predicted in self._seen) < _ROWS:
             return
-        source, target = (_classes_in_use(torch.cat(s)) for s in zip(*self._seen, strict=True))
+        source, target = (
+            float(classes_in_use(torch.cat(s))) for s in zip(*self._seen, strict=True)
+        )
         self._seen.clear()
         if source > 1.5 and target < max(1.1, source / 5):
             self._say(
@@ -85,9 +88,3 @@ class Health:
         if topic not in self._said:
             self._said.add(topic)
             warnings.warn(message, AlignmentWarning, stacklevel=3)
-
-
-def _classes_in_use(labels: Tensor) -> float:
-    """The perplexity of the labels: how many equally common classes would be as varied."""
-    shares = labels.unique(return_counts=True)[1].float() / len(labels)
-    return float(torch.special.entr(shares).sum().exp())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffot_lightning.solvers import Plan
-from diffot_lightning.training.domains import Domains
+from diffot_lightning.training.domains import Domains, classes_in_use
 from diffot_lightning.training.objectives import Objective, transported_distance
 
 
@@ -62,11 +62,12 @@ class Relative(Objective):
         if (predicted := domains.probabilities) is None or domains.classes is None:
             return cost
         nearness = cost.neg().logsumexp(1, keepdim=True)
-        return cost.add_(nearness * (1 - 3 * self._absence(domains, predicted.argmax(1))))
+        absence = self._absence(domains, domains.classes, predicted.argmax(1))
+        return cost.add_(nearness * (1 - 3 * absence))
 
-    def _absence(self, domains: Domains, guesses: Tensor) -> Tensor | float:
+    def _absence(self, domains: Domains, classes: Tensor, guesses: Tensor) -> Tensor | float:
         """From 0 to 1: how sure it is that the target lacks some of the source's classes."""
-        coverage = _effective_classes(guesses) / _effective_classes(domains.classes)
+        coverage = classes_in_use(guesses) / classes_in_use(classes)
         # A large shift also crowds the guesses into few classes, but it does so by squeezing the
         # target's features together.
         spread = _spread(domains.target) / _spread(domains.source).clamp_min(1e-30)
@@ -101,11 +102,6 @@ def _unit(domains: Domains) -> float:
 def _spread(rows: Tensor) -> Tensor:
     """The mean squared distance of the rows from their mean."""
     return (rows - rows.mean(0)).square_().sum() / len(rows)
-
-
-def _effective_classes(classes: Any) -> Tensor:
-    """How many equally common classes would have the same entropy."""
-    return torch.special.entr(classes.bincount() / len(classes)).sum().exp()
 
 
 def _at_standard_distance(domains: Domains) -> Domains:
