@@ -85,7 +85,8 @@ def task_table() -> pd.DataFrame:
     return pd.DataFrame(rows).T
 
 
-def _classification(role: str) -> list[str]:
+def classification(role: str) -> list[str]:
+    """The tasks of one role that are scored by accuracy."""
     return [n for n, task in TASKS.items() if task.role == role and not task.regression]
 
 
@@ -94,7 +95,7 @@ def score_table(runs: pd.DataFrame) -> pd.DataFrame:
     methods = [m for m in (SOURCE_ONLY, DEFAULT, *BASELINES) if m in set(runs.method)]
     table = runs.pivot_table("score", "task", "method").reindex(index=TASKS, columns=methods)
     for role in ROLES:
-        table.loc[f"Mean accuracy, {role}"] = table.loc[_classification(role)].mean(skipna=False)
+        table.loc[f"Mean accuracy, {role}"] = table.loc[classification(role)].mean(skipna=False)
     table.loc["Seeds"] = runs.groupby(["method", "task"]).size().groupby("method").min()
     return table
 
@@ -122,7 +123,7 @@ def margin_table(runs: pd.DataFrame) -> pd.DataFrame:
     """The default's lead in mean accuracy over each baseline, on the seeds that both have."""
     scores = runs.pivot_table("score", ["task", "seed"], "method")
     ordinary = [n for n, t in TASKS.items() if not t.regression and "100" not in t.features]
-    sets = {role.capitalize(): _classification(role) for role in ROLES}
+    sets = {role.capitalize(): classification(role) for role in ROLES}
     sets["All but the × 100 tasks"] = ordinary
     rows = {}
     for method in BASELINES:
@@ -151,7 +152,7 @@ def ablation_table(runs: pd.DataFrame) -> pd.DataFrame:
 
 def gain_figure(runs: pd.DataFrame) -> Figure:
     """Each method's gain in accuracy over source-only, task by task."""
-    names = [name for role in ROLES for name in _classification(role)]
+    names = [name for role in ROLES for name in classification(role)]
     table = score_table(runs).loc[names]
     gains, places = table.sub(table.pop(SOURCE_ONLY), axis=0), np.arange(len(names))
     figure, ax = plt.subplots(figsize=(8.5, 6.2), layout="constrained")
