@@ -71,9 +71,10 @@ class AlignmentLoss(nn.Module):
         The weights of the two terms, η1 and η2.
     relative
         If true, the plan is chosen on centred features with a fixed blend of the cost and the
-        label loss, its mass is how far the predictions bear it out, and distances are relative to
-        those between random rows. If false, this is Equation 12 as published: the plan is solved
-        on ``feature_weight * cost + label_weight * label_loss``, and nothing is rescaled.
+        label loss, and avoids classes that the target seems to lack. Its mass is how far the
+        predictions bear it out, and distances are relative to those between random rows. If false,
+        this is Equation 12 as published: the plan is solved on
+        ``feature_weight * cost + label_weight * label_loss``, and nothing is rescaled.
     group
         Which ranks share a plan. ``"auto"`` is all of them up to 4,096 rows a side, and beyond
         that the largest equal groups within it. Otherwise ``"all"``, a number of ranks, a process
