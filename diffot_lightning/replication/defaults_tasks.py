@@ -45,6 +45,12 @@ def _first_five(labels: Tensor) -> Tensor:
     return labels < 5
 
 
+def _mostly_one(labels: Tensor) -> Tensor:
+    """All of the first class, and 15% of the others."""
+    draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(0))
+    return (labels == 0) | (draws < 0.15)
+
+
 def _skewed(labels: Tensor) -> Tensor:
     """Each class is about three quarters as common as the one before: 13 to 1 over ten."""
     return torch.rand(len(labels), generator=torch.Generator().manual_seed(0)) < 0.75**labels
@@ -66,6 +72,8 @@ class Task:
     #: "working" tasks guided the default. "set aside" ones were not screened on, but their results
     #: prompted redesigns. "fresh" ones were fixed after the design, and before their first run.
     role: str = "working"
+    #: If given, the labels are merged into this many classes, by their remainder.
+    classes: int = 0
     source_rows: Callable[[Tensor], Tensor] = _everything
     target_rows: Callable[[Tensor], Tensor] = _everything
 
@@ -80,6 +88,8 @@ class Task:
     def load(self, folder: Path) -> tuple[Domain, Domain]:
         """The source and the target. The target's labels are for scoring alone."""
         (xs, ys), (xt, yt) = _domain(folder, self.source), _domain(folder, self.target)
+        if self.classes:
+            ys, yt = ys % self.classes, yt % self.classes
         kept_s, kept_t = self.source_rows(ys), self.target_rows(yt)
         return (xs[kept_s], ys[kept_s]), (xt[kept_t], yt[kept_t])
 
@@ -158,6 +168,12 @@ TASKS = {
     "Genre→Buccaneer, long": Task(
         "genre/noiseless", "genre/buccaneer2", "relu", "adam", 32, steps=5000
     ),
+    "MNIST→MNIST, two uneven classes": Task(
+        "mnist", "mnist/rest", "relu", "adam", 64, classes=2, target_rows=_mostly_one
+    ),
+    "MNIST→MNIST, three uneven classes": Task(
+        "mnist", "mnist/rest", "relu", "adam", 64, classes=3, target_rows=_mostly_one
+    ),
     "Two thirds of Webcam→Amazon": Task(
         *("office/webcam", "office/amazon", "relu", "adam", 64, True),
         source_rows=_two_thirds,
@@ -191,6 +207,12 @@ TASKS = {
         *("genre/noiseless", "genre/factory2", "relu", "adam", 64),
         role="fresh",
         target_rows=_first_five,
+    ),
+    "Amazon→Webcam, two uneven classes": Task(
+        *("office/amazon", "office/webcam", "relu", "adam", 64),
+        role="fresh",
+        classes=2,
+        target_rows=_mostly_one,
     ),
 }
 

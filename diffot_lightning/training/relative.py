@@ -62,12 +62,15 @@ class Relative(Objective):
         if (predicted := domains.probabilities) is None or domains.classes is None:
             return cost
         nearness = cost.neg().logsumexp(1, keepdim=True)
-        absence = self._absence(domains, domains.classes, predicted.argmax(1))
+        absence = self._absence(domains, domains.classes, predicted)
         return cost.add_(nearness * (1 - 3 * absence))
 
-    def _absence(self, domains: Domains, classes: Tensor, guesses: Tensor) -> Tensor | float:
-        """From 0 to 1: how sure it is that the target lacks some of the source's classes."""
-        coverage = classes_in_use(guesses) / classes_in_use(classes)
+    def _absence(self, domains: Domains, classes: Tensor, predicted: Tensor) -> Tensor | float:
+        """From 0 to 1: how sure it is that some of the source's classes are rare in the target."""
+        if predicted.shape[1] == 2:
+            # Even nine rows in ten hardly lower the coverage, and two classes need no evening out.
+            return 1.0
+        coverage = classes_in_use(predicted.argmax(1)) / classes_in_use(classes)
         # A large shift also crowds the guesses into few classes, but it does so by squeezing the
         # target's features together.
         spread = _spread(domains.target) / _spread(domains.source).clamp_min(1e-30)

@@ -26,6 +26,7 @@ def test_every_task_loads_and_has_the_label_shift_that_it_names(data_dir):
         classes[name] = len(ys.unique()), len(yt.unique())
     assert classes["Amazon→a third of Webcam"] == (31, 10)
     assert classes["Two thirds of Webcam→Amazon"] == (21, 31)
+    assert classes["MNIST→MNIST, three uneven classes"] == (3, 3)
     assert classes["USPS→half of MNIST"] == (10, 5)
     assert 3 * sum(task.role != "working" for task in TASKS.values()) >= len(TASKS)
 

@@ -29,7 +29,7 @@ def by_formula(source, labels, target, logits):
     walk = np.linalg.multi_dot(walks)
     coverage = np.exp(entropy(logits.argmax(1).bincount()) - entropy(labels.bincount()))
     spread = min(xt.var(0).sum() / xs.var(0).sum(), 1)
-    absence = np.interp(coverage, [0.6, 0.8], [1, 0]) * spread**4
+    absence = 1 if logits.shape[1] == 2 else np.interp(coverage, [0.6, 0.8], [1, 0]) * spread**4
     cost = -0.5 * np.log(walk * walk.sum(1, keepdims=True) ** (3 * absence - 1))
     cost += misfit.detach().numpy()
     plan = ot.sinkhorn_unbalanced(*map(ot.unif, cost.shape), cost, 0.15, 0.25, reg_type="entropy")
@@ -41,21 +41,24 @@ def by_formula(source, labels, target, logits):
     return trust * (8 * ratio + 0.5 * (plan * misfit).sum())
 
 
-def batch_of(classes, rows=300, squeeze=1.0):
-    """Ten overlapping source classes, and a target that holds the first few."""
+def batch_of(classes, rows=300, squeeze=1.0, known=10):
+    """Overlapping source classes, and a target that holds the first few."""
     generator = torch.Generator().manual_seed(0)
     centres, *noise = torch.randn(3, rows, 32, generator=generator)
-    labels, hidden = torch.arange(rows) % 10, torch.arange(rows) % classes
+    labels, hidden = torch.arange(rows) % known, torch.arange(rows) % classes
     source, target = centres[labels] + 1.5 * noise[0], centres[hidden] + 1.6 * noise[1]
-    logits = -torch.cdist(target, centres[:10]).square() / 16
+    logits = -torch.cdist(target, centres[:known]).square() / 16
     source, target, logits = (t.requires_grad_() for t in (source, squeeze * target, logits))
     return source, labels, target, logits
 
 
 @pytest.mark.filterwarnings("ignore:.*reg_type")
-@pytest.mark.parametrize(("classes", "rows"), [(10, 40), (10, 300), (6, 300), (3, 300)])
-def test_it_equals_its_dense_formula(classes, rows):
-    batch = batch_of(classes, rows)
+@pytest.mark.parametrize(
+    ("known", "classes", "rows"),
+    [(10, 10, 40), (10, 10, 300), (10, 6, 300), (10, 3, 300), (2, 2, 300)],
+)
+def test_it_equals_its_dense_formula(known, classes, rows):
+    batch = batch_of(classes, rows, known=known)
     assert worst_error(step(AlignmentLoss(), batch), step(by_formula, batch)) < 0.01
 
 
