@@ -155,7 +155,7 @@ def gain_figure(runs: pd.DataFrame) -> Figure:
     names = [name for role in ROLES for name in classification(role)]
     table = score_table(runs).loc[names]
     gains, places = table.sub(table.pop(SOURCE_ONLY), axis=0), np.arange(len(names))
-    figure, ax = plt.subplots(figsize=(8.5, 6.8), layout="constrained")
+    figure, ax = plt.subplots(figsize=(8.5, 7.2), layout="constrained")
     ax.barh(places, gains.pop(DEFAULT), 0.7, color="#9ecae1", label=DEFAULT)
     for method, marker, colour in zip(gains, "sDox", ("C1", "C2", "C3", "0.3"), strict=False):
         ax.plot(gains[method], places, marker, color=colour, markersize=4.5, label=method)

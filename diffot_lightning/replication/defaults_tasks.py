@@ -174,6 +174,9 @@ TASKS = {
     "MNIST→MNIST, three uneven classes": Task(
         "mnist", "mnist/rest", "relu", "adam", 64, classes=3, target_rows=_mostly_one
     ),
+    "Amazon→Webcam, two uneven classes": Task(
+        "office/amazon", "office/webcam", "relu", "adam", 64, classes=2, target_rows=_mostly_one
+    ),
     "Two thirds of Webcam→Amazon": Task(
         *("office/webcam", "office/amazon", "relu", "adam", 64, True),
         source_rows=_two_thirds,
@@ -208,10 +211,16 @@ TASKS = {
         role="fresh",
         target_rows=_first_five,
     ),
-    "Amazon→Webcam, two uneven classes": Task(
-        *("office/amazon", "office/webcam", "relu", "adam", 64),
+    "DSLR→Amazon, two uneven classes": Task(
+        *("office/dslr", "office/amazon", "relu", "adam", 32),
         role="fresh",
         classes=2,
+        target_rows=_mostly_one,
+    ),
+    "Webcam→Amazon, three uneven classes": Task(
+        *("office/webcam", "office/amazon", "relu", "adam", 64),
+        role="fresh",
+        classes=3,
         target_rows=_mostly_one,
     ),
 }

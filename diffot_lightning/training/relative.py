@@ -33,7 +33,7 @@ class Relative(Objective):
         plan = self.solver(prices.sub_(prices.amin()))
         trust = self._trust(plan.matrix.div_(plan.mass), domains)
         # Pairs made before the source is learnt are arbitrary, and would be locked in.
-        trust *= min(max(1 - shortfall / _unit(domains), 0), 1) ** 4
+        trust *= min(max(1 - shortfall / _unit(domains), 0), 1) ** _patience(domains)
         trust = max(trust, self.least_trust)
         return replace(plan, matrix=plan.matrix.mul_(trust), mass=trust)
 
@@ -100,6 +100,12 @@ class Relative(Objective):
 
 def _unit(domains: Domains) -> float:
     return domains.task.unit(domains.labels) if domains.task else 1.0
+
+
+def _patience(domains: Domains) -> float:
+    """The power of the source's fit in the trust. Among few classes, a poor model fits well."""
+    predicted = domains.probabilities
+    return 4 if predicted is None else max(4, 200 / predicted.shape[1] ** 2)
 
 
 def _spread(rows: Tensor) -> Tensor:

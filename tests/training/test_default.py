@@ -112,11 +112,12 @@ def test_it_is_faint_until_the_predictions_mean_something():
     assert sure.plan.mass > 0.8
 
 
-def test_it_waits_until_the_source_is_learnt():
-    _, labels, _, _ = batch = simulated_batch(200, 32, seed=0)
-    half_sure = torch.eye(10)[labels] * np.log(9)
-    full, waiting = (AlignmentLoss()(*batch, source_logits=z) for z in (None, half_sure))
-    assert waiting.item() == pytest.approx(full.item() / 2**4, rel=1e-4)
+@pytest.mark.parametrize(("known", "power"), [(10, 4), (5, 8), (2, 50)])
+def test_it_waits_until_the_source_is_learnt_and_longer_among_few_classes(known, power):
+    _, labels, _, _ = batch = batch_of(known, known=known)
+    nine_tenths_sure = torch.eye(known)[labels] * np.log(9 * (known - 1))
+    full, waiting = (AlignmentLoss()(*batch, source_logits=z) for z in (None, nine_tenths_sure))
+    assert waiting.item() == pytest.approx(full.item() * 0.9**power, rel=1e-3)
 
 
 def test_small_batches_topped_up_give_the_gradient_of_their_share_of_a_large_one():
