@@ -128,7 +128,7 @@ def margin_table(runs: pd.DataFrame) -> pd.DataFrame:
     rows = {}
     for method in BASELINES:
         leads = (scores[DEFAULT] - scores[method]).groupby("task").mean()
-        rows[method] = {title: leads[names].mean() for title, names in sets.items()}
+        rows[method] = {title: leads[names].mean(skipna=False) for title, names in sets.items()}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from filelock import FileLock
 from tqdm import tqdm
 
 from diffot_lightning.replication import provenance
@@ -88,7 +89,9 @@ def run_study(
             _write(saved, json.dumps(_plain({"job": job, "seconds": seconds, "rows": rows})))
         runs.append(json.loads(saved.read_text(encoding="utf-8")))
         if record:
-            _record(name, settings, runs[-1], commit | origin)
+            # Another process may be recording other seeds of the same study.
+            with FileLock(saved.with_name("record.lock")):
+                _record(name, settings, runs[-1], commit | origin)
     return _table(runs)
 
 

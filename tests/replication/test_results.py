@@ -1,5 +1,6 @@
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +56,15 @@ def test_a_finished_run_is_not_reused_after_a_change(change, tmp_path, checkout)
     settings = {"steps": 2 if change == "settings" else 1}
     table = results.run_study("a", lambda: {"value": 2}, [{}], settings=settings, data=[data])
     assert table["value"].tolist() == [2]
+
+
+def test_studies_that_record_at_the_same_time_lose_no_run():
+    def record(first):
+        results.run_study("a/b", square, results.grid(seed=range(first, 200, 4)), record=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(record, range(4)))
+    assert sorted(results.recorded("a/b")["seed"]) == list(range(200))
 
 
 def test_results_change_only_when_asked_and_only_for_the_same_job(tmp_path):

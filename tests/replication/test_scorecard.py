@@ -17,7 +17,9 @@ def test_every_row_has_a_verdict_or_says_what_it_lacks(chapter):
     claims = scorecard.claims_of(chapter)
     assert claims
     for claim in claims:
-        assert claim.verdict != Verdict.NOT_RUN or claim.needs
+        if claim.verdict == Verdict.NOT_RUN:
+            assert claim.needs
+            assert not claim.needs.startswith("only")  # what lacks only time should be recorded
         words = shlex.split(claim.command)
         notebook = next(word for word in words if word.startswith("notebooks/"))
         given = {words[index + 1] for index, word in enumerate(words) if word == "-p"}
