@@ -122,9 +122,9 @@ def harm_table(runs: pd.DataFrame) -> pd.DataFrame:
 def margin_table(runs: pd.DataFrame) -> pd.DataFrame:
     """The default's lead in mean accuracy over each baseline, on the seeds that both have."""
     scores = runs.pivot_table("score", ["task", "seed"], "method")
-    ordinary = [n for n, t in TASKS.items() if not t.regression and "100" not in t.features]
-    sets = {role.capitalize(): classification(role) for role in ROLES}
-    sets["All but the × 100 tasks"] = ordinary
+    sets = {role.capitalize(): classification(role) for role in ("working", "set aside")}
+    ordinary = [n for names in sets.values() for n in names if "100" not in TASKS[n].features]
+    sets["Both, but for the × 100 tasks"] = ordinary
     rows = {}
     for method in BASELINES:
         leads = (scores[DEFAULT] - scores[method]).groupby("task").mean()

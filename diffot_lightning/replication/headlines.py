@@ -39,7 +39,8 @@ def _defaults() -> Iterator[Row]:
 
 def _digits() -> Iterator[Row]:
     runs = results.recorded(digits.study("usps-mnist"))
-    unadapted = mean_and_sd(per_seed(runs, method="source-only"))
+    alone = per_seed(runs, method="source-only")
+    unadapted = f"{mean_and_sd(alone)} ({_seeds(len(alone))})"
     published = digits.TABLE_1A["Diffusion"][list(digits.TASKS).index("usps-mnist")]
     for method, title, quoted in (
         ("default", "No settings: USPS→MNIST", "–"),
