@@ -11,6 +11,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from sphinx.errors import ExtensionError
 
 import diffot_lightning
+from diffot_lightning.replication import headlines
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -29,6 +30,11 @@ def test_the_reference_lists_every_public_name():
     page = (ROOT / "book/api.md").read_text("utf-8")
     names = {*diffot_lightning.__all__, *diffot_lightning.solvers.__all__} - {"solvers"}
     assert [name for name in names if f".{name}\n" not in page] == []
+
+
+def test_the_readme_shows_the_books_headline_figures(monkeypatch):
+    monkeypatch.delenv("DIFFOT_OUTPUT", raising=False)
+    assert headlines.markdown() in (ROOT / "README.md").read_text("utf-8")
 
 
 @pytest.fixture
