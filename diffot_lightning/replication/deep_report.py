@@ -32,7 +32,7 @@ def accuracy_table(runs: pd.DataFrame) -> pd.DataFrame:
     rows, runs = {}, complete(runs)
     for method in methods_in(runs):
         own = runs[runs["method"] == method]
-        tasks = own.groupby("task", sort=False)["accuracy"].mean().to_dict()
+        tasks = own.groupby("task")["accuracy"].mean().to_dict()
         means = per_seed(own)
         rows[METHODS[method]] = {
             **(tasks if runs["task"].nunique() > 1 else {}),

@@ -21,4 +21,4 @@ def show(table: pd.DataFrame, caption: str = "", digits: int = 2) -> None:
     )
     numbered = isinstance(table.index, pd.RangeIndex)
     html = bare.to_html(na_rep="–", float_format=f"{{:.{digits}f}}".format, index=not numbered)
-    display(HTML(html))
+    display(HTML(html.replace(" ± ", "&nbsp;±&nbsp;")))
