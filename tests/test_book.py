@@ -1,8 +1,6 @@
 import importlib.util
 import json
-import os
 from pathlib import Path
-from unittest.mock import patch
 
 import nbformat
 import papermill
@@ -97,5 +95,5 @@ def test_a_notebook_on_two_ranks_matches_one_process(tmp_path, monkeypatch):
     [saved] = (tmp_path / "two/runs").rglob("*.json")
     [row] = json.loads(saved.read_text())["rows"]
 
-    with patch.dict(os.environ, DIFFOT_OUTPUT=str(tmp_path / "one")):
-        assert row["per_class"] == visda.run(**options)["per_class"].item()
+    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path / "one"))
+    assert row["per_class"] == visda.run(**options)["per_class"].item()

@@ -45,15 +45,19 @@ def _first_five(labels: Tensor) -> Tensor:
     return labels < 5
 
 
+def _thinned(kept: Tensor) -> Tensor:
+    """Keep each row with its own probability, and the same rows every time."""
+    return torch.rand(len(kept), generator=torch.Generator().manual_seed(0)) < kept
+
+
 def _mostly_one(labels: Tensor) -> Tensor:
     """All of the first class, and 15% of the others."""
-    draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(0))
-    return (labels == 0) | (draws < 0.15)
+    return _thinned(torch.where(labels == 0, 1.0, 0.15))
 
 
 def _skewed(labels: Tensor) -> Tensor:
     """Each class is about three quarters as common as the one before: 13 to 1 over ten."""
-    return torch.rand(len(labels), generator=torch.Generator().manual_seed(0)) < 0.75**labels
+    return _thinned(0.75**labels)
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,7 @@ class BinaryCrossEntropy(_Factored):
         return torch.cat([encoded, 1 - encoded], -1), surprise / encoded.shape[-1]
 
 
-class Regression(LabelLoss):
+class _Regression(LabelLoss):
     """A loss on continuous labels."""
 
     # Matching stretches the predictions to the spread of the source's labels, where an unsure
@@ -160,7 +160,7 @@ class Regression(LabelLoss):
 
 
 @dataclass(frozen=True)
-class SquaredError(Regression):
+class SquaredError(_Regression):
     """Regression, by the mean squared error."""
 
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class SquaredError(Regression):
 
 
 @dataclass(frozen=True)
-class AbsoluteError(Regression):
+class AbsoluteError(_Regression):
     """Regression, by ``slope`` times the mean absolute error, rounded off below ``beta``."""
 
     beta: float = 0.0

@@ -1,8 +1,6 @@
 import bz2
 import gzip
-import os
 import shutil
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,10 +15,8 @@ from diffot_lightning.replication.digits_data import load_digits, stand_in_digit
 
 
 @pytest.fixture(autouse=True)
-def output(tmp_path):
-    """Also takes back the seed that Lightning leaves in the environment."""
-    with patch.dict(os.environ, DIFFOT_OUTPUT=str(tmp_path)):
-        yield
+def output(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path))
 
 
 @pytest.fixture

@@ -1,6 +1,3 @@
-import os
-from unittest.mock import patch
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,10 +15,8 @@ SMALL = {"seeds": 1, "steps": 2, "crop": 32, "pretrained": False}
 
 
 @pytest.fixture(autouse=True)
-def output(tmp_path):
-    """Also takes back the seed that Lightning leaves in the environment."""
-    with patch.dict(os.environ, DIFFOT_OUTPUT=str(tmp_path)):
-        yield
+def output(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path))
 
 
 def write(folder, classes, suffix):
