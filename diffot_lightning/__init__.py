@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from diffot_lightning import solvers
 from diffot_lightning.geometry import DiffusionCost, EuclideanCost, diffusion_cost
-from diffot_lightning.training.label_losses import (
+from diffot_lightning.training.loss import AlignmentLoss
+from diffot_lightning.training.loss.label_losses import (
     AbsoluteError,
     BinaryCrossEntropy,
     CrossEntropy,
     LabelLoss,
     SquaredError,
 )
-from diffot_lightning.training.loss import AlignmentLoss
 from diffot_lightning.training.sampler import BalancedSampler
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 
 from diffot_lightning._tensors import check_count
+from diffot_lightning.training.base.internals import Callback
 from diffot_lightning.training.callback import DiffusionOT
-from diffot_lightning.training.internals import Callback
 from diffot_lightning.training.loss import Alignment
 
 

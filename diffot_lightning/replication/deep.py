@@ -16,7 +16,7 @@ from diffot_lightning import AlignmentLoss, BalancedSampler
 from diffot_lightning.geometry import EuclideanCost
 from diffot_lightning.replication.parameters import by_profile, one_of
 from diffot_lightning.replication.plain_trainer import without_advice
-from diffot_lightning.training.presets import PRESETS
+from diffot_lightning.training.loss.presets import PRESETS
 
 #: Every method, and its name in the tables.
 METHODS = {

@@ -13,8 +13,8 @@ from diffot_lightning import AlignmentLoss, DiffusionOT, EuclideanCost
 from diffot_lightning.replication.defaults_tasks import Task
 from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.plain_trainer import fit_quietly
-from diffot_lightning.training.domains import Domains
-from diffot_lightning.training.relative import Relative
+from diffot_lightning.training.loss.domains import Domains
+from diffot_lightning.training.loss.relative import Relative
 
 SOURCE_ONLY, DEFAULT, SKADA = "source-only", "default", "skada DeepJDOT"
 BASELINES = ("jumbot/digits", "jumbot/office-home", "diffusion-uot/office-home", SKADA)

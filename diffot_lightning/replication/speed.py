@@ -28,7 +28,7 @@ from diffot_lightning.replication.speed_step import (
     time_steps,
 )
 from diffot_lightning.replication.textbook import dense_diffusion
-from diffot_lightning.training.gather import MAX_PLAN_ROWS
+from diffot_lightning.training.loss.gather import MAX_PLAN_ROWS
 
 PARTS = ("cost", "step", "memory", "training", "ranks")
 COMMAND = "papermill notebooks/speed.ipynb out.ipynb -p profile cpu -p record True"

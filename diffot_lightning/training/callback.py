@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffot_lightning._tensors import check_choice, check_count, check_positive
 from diffot_lightning.solvers import Plan
+from diffot_lightning.training.base.internals import Callback
 from diffot_lightning.training.fit import Fit
-from diffot_lightning.training.internals import Callback
 from diffot_lightning.training.loss import Alignment, AlignmentLoss
-from diffot_lightning.training.presets import find_preset
+from diffot_lightning.training.loss.presets import find_preset
 from diffot_lightning.training.progress import Progress
-from diffot_lightning.training.stream import check_target
+from diffot_lightning.training.target.loaders import check_target
 
 
 class DiffusionOT(Callback):

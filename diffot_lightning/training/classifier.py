@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from diffot_lightning._tensors import check_count
 from diffot_lightning.training.callback import DiffusionOT
 from diffot_lightning.training.loss import AlignmentLoss
-from diffot_lightning.training.presets import find_preset
+from diffot_lightning.training.loss.presets import find_preset
 from diffot_lightning.training.two_stage import in_blocks
 
 

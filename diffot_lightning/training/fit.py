@@ -17,17 +17,17 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from diffot_lightning._tensors import at_least_float32
-from diffot_lightning.training.discovery import Hints, resolve
-from diffot_lightning.training.domains import Domains
-from diffot_lightning.training.feed import Feed
-from diffot_lightning.training.health import Health
-from diffot_lightning.training.internals import logging_step
-from diffot_lightning.training.label_losses import LabelLoss
+from diffot_lightning.training.base.internals import logging_step
+from diffot_lightning.training.base.patching import kept_randomness, shadowed
 from diffot_lightning.training.loss import Alignment
-from diffot_lightning.training.passes import Passes, Readings, loss_of
-from diffot_lightning.training.patching import kept_randomness, shadowed
+from diffot_lightning.training.loss.domains import Domains
+from diffot_lightning.training.loss.label_losses import LabelLoss
+from diffot_lightning.training.monitors.health import Health
+from diffot_lightning.training.monitors.scores import target_scores
 from diffot_lightning.training.progress import Progress
-from diffot_lightning.training.scores import target_scores
+from diffot_lightning.training.replay.discovery import Hints, resolve
+from diffot_lightning.training.replay.passes import Passes, Readings, loss_of
+from diffot_lightning.training.target.feed import Feed
 
 if TYPE_CHECKING:
     from diffot_lightning.training.callback import DiffusionOT

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from diffot_lightning.training.domains import Domains
-from diffot_lightning.training.stream import Position
+from diffot_lightning.training.loss.memory import Memory, restored, stored
+from diffot_lightning.training.target.stream import Position
 
 VERSION = 1
 
@@ -18,7 +18,7 @@ class Progress:
     steps: int = 0
     nonfinite_steps: int = 0
     position: Position = field(default_factory=Position)
-    recent: Domains | None = None
+    recent: Memory | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -28,7 +28,7 @@ class Progress:
             "nonfinite_steps": self.nonfinite_steps,
             "target_passes": self.position.passes,
             "target_offset": self.position.offset,
-            "recent": self.recent and [*self.recent.matrices, self.recent.classes],
+            "recent": stored(self.recent),
         }
 
     @classmethod
@@ -39,5 +39,5 @@ class Progress:
                 f"this release reads version {VERSION}. Upgrade diffot_lightning."
             )
         position = Position(state["target_passes"], state["target_offset"])
-        recent = state["recent"] and Domains(*state["recent"])
+        recent = restored(state["recent"])
         return cls(state["seed"], state["steps"], state["nonfinite_steps"], position, recent)

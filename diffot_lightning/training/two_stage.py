@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from diffot_lightning.training.internals import BatchNorm
-from diffot_lightning.training.patching import shadowed
+from diffot_lightning._torch import BatchNorm
+from diffot_lightning.training.base.patching import shadowed
 
 
 def in_blocks(network: nn.Module, inputs: Tensor, blocks: int) -> Tensor:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from diffot_lightning import BalancedSampler, DiffusionOT
-from diffot_lightning.training import gather
+from diffot_lightning.training.loss import gather
 from tests.training.kit import Plain, aligning, domains, exact_loss, loader, mlp, trainer, whole
 
 XS, YS, XT = domains()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from diffot_lightning import AlignmentLoss, DiffusionOT
-from diffot_lightning.training.health import AlignmentWarning
+from diffot_lightning.training.monitors.health import AlignmentWarning
 from tests.training.kit import Plain, aligning, classify, domains, loader, mlp, trainer, whole
 
 XS, YS, XT = domains()

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 from diffot_lightning import DiffusionOT
-from diffot_lightning.training.stream import Position, stream
+from diffot_lightning.training.target.stream import Position, stream
 from tests.training.kit import (
     Plain,
     aligning,

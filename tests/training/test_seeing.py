@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from diffot_lightning import AlignmentLoss, DiffusionOT, plots
 from diffot_lightning.replication.speed_step import simulated_batch
-from diffot_lightning.training.health import AlignmentWarning, Health
-from diffot_lightning.training.scores import target_scores
+from diffot_lightning.training.monitors.health import AlignmentWarning, Health
+from diffot_lightning.training.monitors.scores import target_scores
 from tests.training.kit import Plain, aligning, assert_same, domains, loader, mlp, trainer
 
 XS, YS, XT = domains(m=40)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from diffot_lightning.training.label_losses import LabelLoss
+from diffot_lightning.training.loss.label_losses import LabelLoss
 
 
 @dataclass(frozen=True)

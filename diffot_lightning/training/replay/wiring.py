@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffot_lightning.training import batches
-from diffot_lightning.training.label_losses import CrossEntropy, LabelLoss
-from diffot_lightning.training.trace import LOSSES, LossCall, Trace, as_logits, pooled
+from diffot_lightning.training.base import batches
+from diffot_lightning.training.loss.label_losses import CrossEntropy, LabelLoss
+from diffot_lightning.training.replay.trace import LOSSES, LossCall, Trace, as_logits, pooled
 
 
 def plain_path(path: str) -> str:

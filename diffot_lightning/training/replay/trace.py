@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffot_lightning.training.batches import first_tensor
-from diffot_lightning.training.label_losses import (
+from diffot_lightning.training.base.batches import first_tensor
+from diffot_lightning.training.base.patching import Stop, around
+from diffot_lightning.training.loss.label_losses import (
     AbsoluteError,
     BinaryCrossEntropy,
     CrossEntropy,
     LabelLoss,
     SquaredError,
 )
-from diffot_lightning.training.patching import Stop, around
 
 #: The losses that give a task away, and the label term that each one's options call for.
 LOSSES: dict[Callable[..., Tensor], Callable[[dict[str, Any]], LabelLoss]] = {

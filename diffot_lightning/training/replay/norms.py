@@ -14,11 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffot_lightning.training import batches
-from diffot_lightning.training.internals import BatchNorm
-from diffot_lightning.training.lineage import Lineage, Visit
-from diffot_lightning.training.patching import RandomState, Stop, around, kept_randomness, shadowed
-from diffot_lightning.training.trace import Trace
+from diffot_lightning._torch import BatchNorm
+from diffot_lightning.training.base import batches
+from diffot_lightning.training.base.patching import (
+    RandomState,
+    Stop,
+    around,
+    kept_randomness,
+    shadowed,
+)
+from diffot_lightning.training.replay.lineage import Lineage, Visit
+from diffot_lightning.training.replay.trace import Trace
 
 
 def tracks_statistics(module: nn.Module) -> bool:

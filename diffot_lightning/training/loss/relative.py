@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from diffot_lightning.solvers import Plan
-from diffot_lightning.training.domains import Domains, classes_in_use
-from diffot_lightning.training.objectives import Objective, transported_distance
+from diffot_lightning.training.loss.domains import Domains, classes_in_use
+from diffot_lightning.training.loss.published import Objective, transported_distance
 
 
 class Relative(Objective):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from diffot_lightning.training import batches, internals
-from diffot_lightning.training.stream import Position, as_loader, check_target, stream
-from diffot_lightning.training.wiring import Wiring
+from diffot_lightning.training.base import batches, internals
+from diffot_lightning.training.replay.wiring import Wiring
+from diffot_lightning.training.target.loaders import as_loader, check_target
+from diffot_lightning.training.target.stream import Position, stream
 
 
 class Feed:

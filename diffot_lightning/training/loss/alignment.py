@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from diffot_lightning._tensors import at_least_float32, check_count, check_positive, full_precision
 from diffot_lightning.geometry import Cost, DiffusionCost
 from diffot_lightning.solvers import Plan, Solver, Unbalanced
-from diffot_lightning.training.domains import Domains
-from diffot_lightning.training.gather import gather
-from diffot_lightning.training.label_losses import LabelLoss, infer_label_loss
-from diffot_lightning.training.objectives import Objective
-from diffot_lightning.training.presets import TRAINING_TOL, find_preset
-from diffot_lightning.training.relative import Relative
+from diffot_lightning.training.loss.domains import Domains
+from diffot_lightning.training.loss.gather import gather
+from diffot_lightning.training.loss.label_losses import LabelLoss, infer_label_loss
+from diffot_lightning.training.loss.presets import TRAINING_TOL, find_preset
+from diffot_lightning.training.loss.published import Objective
+from diffot_lightning.training.loss.relative import Relative
 
 
 @dataclass(frozen=True)

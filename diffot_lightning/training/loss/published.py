@@ -8,7 +8,7 @@ from torch import Tensor
 from diffot_lightning._kernels import inner_products
 from diffot_lightning.geometry import Cost
 from diffot_lightning.solvers import Plan, Solver
-from diffot_lightning.training.domains import Domains
+from diffot_lightning.training.loss.domains import Domains
 
 
 @dataclass

@@ -4,7 +4,7 @@ What comes next depends only on a seed and a position. Nothing draws from the gl
 so attaching the callback leaves the source's order as it was.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from itertools import count, cycle, islice
@@ -20,10 +20,9 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from diffot_lightning.training.batches import count_rows, tensors
-from diffot_lightning.training.patching import seeded
-
-_EMPTY = "The target is empty. Give target= at least one unlabelled sample, on every rank."
+from diffot_lightning.training.base.batches import tensors
+from diffot_lightning.training.base.patching import seeded
+from diffot_lightning.training.target.loaders import EMPTY
 
 
 @dataclass(frozen=True)
@@ -32,49 +31,6 @@ class Position:
 
     passes: int = 0
     offset: int = 0
-
-
-def check_target(target: Any) -> None:
-    """Raise if ``target`` is plainly unusable."""
-    data: Any = target.dataset if isinstance(target, DataLoader) else target
-    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
-        raise TypeError("target= is an iterator, which runs out. Pass a DataLoader or a Dataset.")
-    if isinstance(data, IterableDataset):
-        return
-    if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
-        raise TypeError(
-            "target= must be a DataLoader, a Dataset or the name of a datamodule method, not "
-            f"{type(data).__name__}."
-        )
-    if len(data) == 0:
-        raise ValueError(_EMPTY)
-
-
-def as_loader(target: Any, source: Any, source_batch: Any) -> DataLoader[Any]:
-    """Give a bare data set the source loader's batch size, workers and collation."""
-    if isinstance(target, DataLoader):
-        return target
-    if not isinstance(source, DataLoader):
-        return DataLoader(target, batch_size=count_rows(source_batch))
-    size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
-    with seeded(0):
-        ours, theirs = _first_item(target), _first_item(source.dataset)
-    # A collate function written for (x, y) cannot take a bare x.
-    alike = type(ours) is type(theirs) and (not isinstance(ours, tuple) or len(ours) == len(theirs))
-    alike |= isinstance(ours, Mapping) and isinstance(theirs, Mapping)
-    return DataLoader(
-        target,
-        batch_size=size or count_rows(source_batch),
-        num_workers=source.num_workers,
-        collate_fn=source.collate_fn if alike and source.batch_sampler is not None else None,
-        pin_memory=source.pin_memory,
-        worker_init_fn=source.worker_init_fn,
-        multiprocessing_context=source.multiprocessing_context,
-    )
-
-
-def _first_item(data: Any) -> Any:
-    return next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
 
 
 def stream(
@@ -139,7 +95,7 @@ class _Schedule:
                 sampler.generator = None  # type: ignore[attr-defined]
             drawn = list(sampler)
             if not drawn:
-                raise ValueError(_EMPTY)
+                raise ValueError(EMPTY)
             # A target stored by class would otherwise be matched to every class, one at a time.
             return [drawn[index] for index in torch.randperm(len(drawn)).tolist()]
 
@@ -186,7 +142,7 @@ def _cycled(
             if drawn > skip:
                 yield dealt[rank % len(dealt)], Position(passes, drawn)
         if drawn == 1:
-            raise ValueError(_EMPTY)
+            raise ValueError(EMPTY)
         skip = 0
 
 
@@ -198,5 +154,5 @@ def _same_on_every_rank(loader: DataLoader[Any], seed: int, world: int) -> bool:
     marks: list[Any] = [None] * world
     dist.all_gather_object(marks, None if first is None else sums or repr(first))
     if None in marks:
-        raise ValueError(_EMPTY)
+        raise ValueError(EMPTY)
     return all(mark == marks[0] for mark in marks)

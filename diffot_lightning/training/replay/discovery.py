@@ -9,10 +9,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffot_lightning.training import batches
-from diffot_lightning.training.lineage import Lineage, Origin, Visit
-from diffot_lightning.training.trace import LayerCall, LossCall
-from diffot_lightning.training.wiring import LossSite, Wiring, path_of, per_row, plain_path
+from diffot_lightning.training.base import batches
+from diffot_lightning.training.replay.lineage import Lineage, Origin, Visit
+from diffot_lightning.training.replay.trace import LayerCall, LossCall
+from diffot_lightning.training.replay.wiring import LossSite, Wiring, path_of, per_row, plain_path
 
 
 @dataclass(frozen=True)

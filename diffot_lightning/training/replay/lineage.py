@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from diffot_lightning.training import batches, internals
-from diffot_lightning.training.trace import LOSSES, LayerCall, Trace
+from diffot_lightning import _torch
+from diffot_lightning.training.base import batches
+from diffot_lightning.training.replay.trace import LOSSES, LayerCall, Trace
 
 # These take only a shape, a type or a device from their other arguments, or from all of them.
 _VALUES_FROM_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -96,7 +97,7 @@ class Lineage(Trace):
 
     def _layer(self, layer: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         number = self._counts[layer] = self._counts.get(layer, -1) + 1
-        checkpoints = internals.in_checkpoint(), internals.in_reentrant_checkpoint()
+        checkpoints = _torch.in_checkpoint(), _torch.in_reentrant_checkpoint()
         visit = Visit(layer, number, next(self._clock), *checkpoints, _rows((args, kwargs)))
         self.visits.append(visit)
         dropout, stored = self.dropout, _stored(layer)

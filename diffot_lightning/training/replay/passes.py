@@ -11,26 +11,27 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from diffot_lightning.training import batches, internals
-from diffot_lightning.training.discovery import Hints, find, settled
-from diffot_lightning.training.label_losses import LabelLoss
-from diffot_lightning.training.lineage import Lineage, Visit
-from diffot_lightning.training.norms import (
-    Junction,
-    SourceStatistics,
-    find_junction,
-    norm_visits,
-    tracks_statistics,
-)
-from diffot_lightning.training.patching import (
+from diffot_lightning import _torch
+from diffot_lightning.training.base import batches
+from diffot_lightning.training.base.patching import (
     Stop,
     kept_attributes,
     kept_buffers,
     kept_randomness,
     shadowed,
 )
-from diffot_lightning.training.trace import Trace
-from diffot_lightning.training.wiring import Wiring, path_of
+from diffot_lightning.training.loss.label_losses import LabelLoss
+from diffot_lightning.training.replay.discovery import Hints, find, settled
+from diffot_lightning.training.replay.lineage import Lineage, Visit
+from diffot_lightning.training.replay.norms import (
+    Junction,
+    SourceStatistics,
+    find_junction,
+    norm_visits,
+    tracks_statistics,
+)
+from diffot_lightning.training.replay.trace import Trace
+from diffot_lightning.training.replay.wiring import Wiring, path_of
 
 #: The user's ``training_step``, with every argument bound but the batch.
 Step = Callable[[Any], Any]
@@ -74,7 +75,7 @@ class Passes:
         self.forward = forward
         self.target_forward = target_forward
         self.norms: list[nn.Module] = [
-            m for m in module.modules() if isinstance(m, internals.BatchNorm)
+            m for m in module.modules() if isinstance(m, _torch.BatchNorm)
         ]
         self._loggers = [m for m in module.modules() if hasattr(m, "log_dict")]
         self._metrics = [m for m in module.modules() if isinstance(m, Metric)]
@@ -214,9 +215,9 @@ class Passes:
         state = dict(self.module.named_parameters()) | dict(
             self.module.named_buffers(recurse=False)
         )
-        versions = {name: internals.version(tensor) for name, tensor in state.items()}
+        versions = {name: _torch.version(tensor) for name, tensor in state.items()}
         yield
-        changed = [name for name in state if internals.version(state[name]) != versions[name]]
+        changed = [name for name in state if _torch.version(state[name]) != versions[name]]
         if changed and self.target_forward is None:
             raise RuntimeError(
                 f"training_step changes {changed[0]!r} before its predictions, so replaying it on "

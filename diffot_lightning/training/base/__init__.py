@@ -1,0 +1,1 @@
+"""Nested batches, undoable patches and Lightning's private parts."""

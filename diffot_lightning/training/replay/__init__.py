@@ -1,0 +1,1 @@
+"""From the user's step and two batches to readings. Nothing here knows of loaders or plans."""
