@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,14 +12,19 @@ from torch import Tensor
 
 from diffot_lightning._tensors import as_float, full_precision
 
+_NUMBERS = ("mass", "converged", "iterations", "residual")
+
 
 class TransportWarning(UserWarning):
     """A plan is less exact than was asked for."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False)
 class Plan:
     """How much mass moves from each source row to each target row.
+
+    Each of the four numbers may be given as a 0-d tensor. It then stays on its device until it is
+    read, through ``dataclasses.replace`` too, so a step that never looks never waits.
 
     Attributes
     ----------
@@ -32,13 +38,48 @@ class Plan:
         How many it took. Exact solvers report 1.
     residual : float
         The L1 error of the marginals, as a share of the mass.
+    unread : dict
+        Those four by name, as they were given, for code that must not wait for the device.
     """
 
     matrix: Any
-    mass: float
-    converged: bool
-    iterations: int
-    residual: float
+    unread: dict[str, Any]
+
+    def __init__(
+        self,
+        matrix: Any,
+        mass: Tensor | float | None = None,
+        converged: Tensor | bool | None = None,
+        iterations: Tensor | int | None = None,
+        residual: Tensor | float | None = None,
+        *,
+        unread: dict[str, Any] | None = None,
+    ) -> None:
+        given = zip(_NUMBERS, (mass, converged, iterations, residual), strict=True)
+        numbers = (unread or {}) | {name: value for name, value in given if value is not None}
+        if missing := [name for name in _NUMBERS if name not in numbers]:
+            raise TypeError(f"A Plan needs its {', '.join(missing)}.")
+        vars(self).update(matrix=matrix, unread=numbers)
+
+    @cached_property
+    def mass(self) -> float:
+        return float(self.unread["mass"])
+
+    @cached_property
+    def converged(self) -> bool:
+        return bool(self.unread["converged"])
+
+    @cached_property
+    def iterations(self) -> int:
+        return int(self.unread["iterations"])
+
+    @cached_property
+    def residual(self) -> float:
+        return float(self.unread["residual"])
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)!r}" for name in ("matrix", *_NUMBERS))
+        return f"Plan({', '.join(fields)})"
 
 
 class Solver(ABC):
