@@ -6,6 +6,8 @@ import platform
 import torch
 from torch import Tensor
 
+from diffot_lightning._torch import onednn_product
+
 LOG2_E = math.log2(math.e)
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
@@ -26,7 +28,7 @@ def inner_products(x: Tensor, y: Tensor) -> Tensor:
     if x.ndim == 3:
         return torch.stack([inner_products(*pair) for pair in zip(x, y, strict=True)])
     y = y if y.is_contiguous() or y.T.is_contiguous() else y.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x.detach(), y.detach(), None, "none", [], "")
+    return onednn_product(x.detach(), y.detach())
 
 
 def exp_(values: Tensor) -> Tensor:

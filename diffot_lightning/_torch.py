@@ -19,3 +19,9 @@ def in_checkpoint() -> bool:
 def version(tensor: torch.Tensor) -> int:
     """A counter that rises whenever ``tensor`` is changed in place."""
     return tensor._version
+
+
+def onednn_product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """``x @ y.T`` for float32 matrices on the CPU, by oneDNN where this build of torch has it."""
+    product = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return x @ y.T if product is None else product(x, y, None, "none", [], "")
