@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from diffot_lightning._tensors import at_least_float32
+from diffot_lightning.training.base.batches import count_rows
 from diffot_lightning.training.base.internals import logging_step
 from diffot_lightning.training.base.patching import kept_randomness, shadowed
 from diffot_lightning.training.loss import Alignment
@@ -27,6 +28,7 @@ from diffot_lightning.training.monitors.scores import target_scores
 from diffot_lightning.training.progress import Progress
 from diffot_lightning.training.replay.discovery import Hints, resolve
 from diffot_lightning.training.replay.passes import Passes, Readings, loss_of
+from diffot_lightning.training.target.dressing import Dresser
 from diffot_lightning.training.target.feed import Feed
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Fit:
         self.module = trainer.lightning_module
         self.progress = progress
         self.feed = Feed(trainer, callback.target)
+        self.dresser = Dresser(trainer)
         self.health = Health()
         self._passes: Passes | None = None
         self._task: LabelLoss | None = None
@@ -119,7 +122,7 @@ class Fit:
                     parameter.grad.nan_to_num_(0, 0, 0)
 
     def _convert_input(self, convert: Any, batch: Any) -> Any:
-        self.feed.overhear(batch)
+        self.dresser.overhear(batch)
         return convert(batch)
 
     def _strategy_step(self, run: Any, batch: Any, *arguments: Any) -> Any:
@@ -128,7 +131,8 @@ class Fit:
             return run(batch, *arguments)
         if self._fresh_batch:
             self._fresh_batch, self._arguments = False, arguments
-            self.feed.pair_with(batch)
+            self.dresser.pair_with(batch)
+            self.feed.rows = count_rows(self.dresser.loaded)
             self._drawn, position = self.feed.draw(self.progress.seed, self.progress.position)
             if warming:
                 self.feed.rewind()
@@ -146,7 +150,7 @@ class Fit:
         output, readings = self.passes.run(
             lambda batch: own_step(batch, *arguments),
             batch,
-            cache(lambda: self.feed.prepare(self._drawn, self.passes.wiring)),
+            cache(lambda: self.dresser.prepare(self._drawn, self.passes.wiring)),
             rehearse=warming or (callback.weight == 0 and callback.forward == "auto"),
         )
         if readings is None:
@@ -219,7 +223,7 @@ class Fit:
             for module in self.module.modules():
                 stack.enter_context(shadowed(module, "training", False))
             for drawn in self.feed.sample(self.progress.seed, self.callback.score_rows):
-                batch = self.feed.prepare(drawn, passes.wiring)
+                batch = self.dresser.prepare(drawn, passes.wiring)
                 with self.trainer.precision_plugin.val_step_context():
                     outputs = passes.read_target(self._plain_step, batch)
                 parts.append([at_least_float32(t).cpu() for t in outputs if t is not None])

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from diffot_lightning.training.base.batches import count_rows
 from diffot_lightning.training.base.patching import seeded
 
 EMPTY = "The target is empty. Give target= at least one unlabelled sample, on every rank."
@@ -27,12 +26,12 @@ def check_target(target: Any) -> None:
         raise ValueError(EMPTY)
 
 
-def as_loader(target: Any, source: Any, source_batch: Any) -> DataLoader[Any]:
+def as_loader(target: Any, source: Any, rows: int) -> DataLoader[Any]:
     """Give a bare data set the source loader's batch size, workers and collation."""
     if isinstance(target, DataLoader):
         return target
     if not isinstance(source, DataLoader):
-        return DataLoader(target, batch_size=count_rows(source_batch))
+        return DataLoader(target, batch_size=rows)
     size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
     with seeded(0):
         ours, theirs = _first_item(target), _first_item(source.dataset)
@@ -41,7 +40,7 @@ def as_loader(target: Any, source: Any, source_batch: Any) -> DataLoader[Any]:
     alike |= isinstance(ours, Mapping) and isinstance(theirs, Mapping)
     return DataLoader(
         target,
-        batch_size=size or count_rows(source_batch),
+        batch_size=size or rows,
         num_workers=source.num_workers,
         collate_fn=source.collate_fn if alike and source.batch_sampler is not None else None,
         pin_memory=source.pin_memory,
