@@ -1,7 +1,9 @@
 """The alignment loss: its arguments, its inputs and its coupling across ranks."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -28,9 +30,6 @@ class Alignment:
         The sum of the two terms, to backpropagate.
     feature_term, label_term
         The weighted terms, detached.
-    plan
-        Over the group's batch, in rank order. None if the step was skipped, because no source row
-        had a label or some rank's features were not finite. The loss is then 0.
     domains
         The batch that the plan couples, detached.
     ranks
@@ -39,16 +38,36 @@ class Alignment:
         Whether every rank's features and predictions were finite.
     recent
         The rows to offer the next step, or None if it needs none.
+    metrics
+        ``mass``, ``converged``, ``iterations`` and ``residual``, as numbers or 0-d tensors.
+        Reading them does not build the plan.
     """
 
     loss: Tensor
     feature_term: Tensor
     label_term: Tensor
-    plan: Plan | None
     domains: Domains
     ranks: int
-    finite: bool
+    finite: Tensor | bool
     recent: Domains | None
+    metrics: Mapping[str, Tensor | float]
+    _build_plan: Callable[[], Plan | None] = field(repr=False)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """The plan between this step's rows, which is built when it is first read.
+
+        None if the step was skipped, because no source row had a label or some rank's features
+        were not finite. The loss is then 0.
+        """
+        return self._build_plan()
+
+    def detach(self) -> Self:
+        """The same alignment, holding on to no part of the autograd graph."""
+        return replace(self, loss=self.loss.detach())
+
+
+_METRICS = ("mass", "converged", "iterations", "residual")
 
 
 class AlignmentLoss(nn.Module):
@@ -174,7 +193,10 @@ class AlignmentLoss(nn.Module):
             fixed, zero = domains.detach(), domains.source.new_zeros(())
             if not finite or not len(domains.source) or not len(domains.target):
                 nothing = zero.clone().requires_grad_()
-                return Alignment(nothing, zero, zero, None, fixed, ranks, finite, recent)
+                idle = dict.fromkeys(_METRICS, 0)
+                return Alignment(
+                    nothing, zero, zero, fixed, ranks, finite, recent, idle, lambda: None
+                )
 
             objective = self._objective()
             small = min(len(domains.source), len(domains.target)) < objective.min_rows
@@ -185,8 +207,10 @@ class AlignmentLoss(nn.Module):
             loss = features + labels
             # Each rank differentiates its own rows only, and DDP then averages where it should sum.
             loss = loss.detach() + ranks * (loss - loss.detach()) if ranks > 1 else loss
-            terms, plan = (features.detach(), labels.detach()), _own_part(plan, fixed)
-            return Alignment(loss, *terms, plan, fixed, ranks, True, recent if small else None)
+            terms, own = (features.detach(), labels.detach()), partial(_own_part, plan, fixed)
+            metrics = {name: getattr(plan, name) for name in _METRICS}
+            recent = recent if small else None
+            return Alignment(loss, *terms, fixed, ranks, True, recent, metrics, own)
 
     def _objective(self) -> Objective:
         kind = Relative if self.relative else Objective
