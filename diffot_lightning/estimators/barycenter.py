@@ -10,9 +10,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm import trange
 
+from diffot_lightning._labels import find_classes
 from diffot_lightning._tensors import check_choice, check_count, check_positive
 from diffot_lightning.estimators.coupling import make_cost, rescale
-from diffot_lightning.estimators.inputs import check_labels, check_memory, find_classes
+from diffot_lightning.estimators.inputs import check_labels, check_memory
 from diffot_lightning.estimators.space import Space
 from diffot_lightning.estimators.transport import DiffusionTransport
 from diffot_lightning.solvers import Sinkhorn
@@ -171,7 +172,7 @@ class BarycenterTransport(BaseEstimator):
         self, stacked: np.ndarray, labels: np.ndarray, sizes: list[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the barycenter's points and labels."""
-        classes, indices = find_classes(labels)
+        classes, indices = find_classes(labels, stacked)
         codes = None if classes is None else torch.from_numpy(indices)
         samples = torch.from_numpy(stacked)
         points = self._start(samples, codes)

@@ -7,9 +7,8 @@ import psutil
 from sklearn.utils import check_array
 from torch import Tensor
 
+from diffot_lightning._labels import missing
 from diffot_lightning._tensors import at_least_float32
-
-_MOST_FRACTIONAL_CLASSES = 20
 
 
 def from_torch(values: Any) -> Any:
@@ -90,28 +89,10 @@ def check_length(values: Any, name: str, count: int) -> np.ndarray:
 def check_labels(y: Any, name: str, count: int) -> np.ndarray:
     """Return the labels of ``count`` samples, none of them missing."""
     labels = check_length(y, name, count)
-    if labels.dtype == object:
-        # Going by their text covers None, NaN and pandas' NA without importing pandas.
-        blanks = ("None", "nan", "<NA>")
-        missing = any(not isinstance(item, str) and str(item) in blanks for item in labels.flat)
-        labels = np.array(labels.tolist())
-    else:
-        missing = labels.dtype.kind == "f" and not np.isfinite(labels).all()
-    if missing:
+    if missing(labels).any():
         raise ValueError(f"{name} has NaN, infinity or None. Label every source sample.")
+    labels = np.array(labels.tolist()) if labels.dtype == object else labels
     return labels[:, 0] if labels.shape == (count, 1) else labels
-
-
-def find_classes(labels: np.ndarray | None) -> tuple[Any, Any]:
-    """Return the classes and each label's index in them, or two Nones if there are no classes."""
-    if labels is None or labels.ndim > 1:
-        return None, None
-    classes, codes = np.unique(labels, return_inverse=True)
-    if labels.dtype.kind == "f":
-        many, rare = len(classes) > _MOST_FRACTIONAL_CLASSES, 2 * len(classes) > len(labels)
-        if (many or rare) if (classes % 1).any() else (many and rare):
-            return None, None
-    return classes, codes
 
 
 def check_memory(rows: int, columns: int, itemsize: int, fix: str) -> None:

@@ -10,10 +10,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from tqdm import tqdm
 
+from diffot_lightning._labels import find_classes
 from diffot_lightning._tensors import check_count, check_positive
 from diffot_lightning.estimators.blocks import Block, BlockPlan, pair_up
 from diffot_lightning.estimators.coupling import group_lasso_plan, make_cost, rescale
-from diffot_lightning.estimators.inputs import check_labels, check_memory, find_classes
+from diffot_lightning.estimators.inputs import check_labels, check_memory
 from diffot_lightning.estimators.space import Space
 from diffot_lightning.solvers import Sinkhorn, Solver
 
@@ -105,7 +106,7 @@ class DiffusionTransport(BaseEstimator):
         """
         space, (source, target) = Space.fit({"Xs": Xs, "Xt": Xt}, self.metric)
         labels = None if ys is None else check_labels(ys, "ys", len(source)).copy()
-        classes, codes = find_classes(labels)
+        classes, codes = find_classes(labels, source)
         self.coupling_ = self._couple(source, codes, target)
         self.classes_ = classes
         self._space, self._source, self._target, self._labels = space, source, target, labels
@@ -142,7 +143,7 @@ class DiffusionTransport(BaseEstimator):
         labels = self._labels if ys is None else check_labels(ys, "ys", len(self._source))
         if labels is None:
             raise ValueError("There are no labels to carry. Pass ys here or to fit.")
-        classes, codes = find_classes(labels)
+        classes, codes = find_classes(labels, self._source)
         values = labels.astype(float) if classes is None else np.eye(len(classes))[codes]
         carried, reached = _means(self.coupling_.T, values.reshape(len(values), -1))
         if not reached.all():

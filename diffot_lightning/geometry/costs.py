@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from diffot_lightning._kernels import exp_
+from diffot_lightning._labels import find_classes, missing
 from diffot_lightning._tensors import (
     as_float,
     check_choice,
@@ -215,12 +216,12 @@ def _classes(labels: Any, points: Tensor, name: str) -> Tensor | None:
             f"{name} has shape {labels.shape}, but its domain has {len(points)} rows. Give one "
             f"class per row, or {name}=None."
         )
-    if (labels != labels).any():
-        raise ValueError(f"{name} has NaN. Give every row a class, or pass {name}=None.")
-    classes, codes = np.unique(labels.ravel(), return_inverse=True)
-    if labels.dtype.kind == "f" and (classes % 1).any() and 2 * len(classes) > len(labels):
+    if missing(labels).any():
+        raise ValueError(f"{name} has NaN or None. Give every row a class, or pass {name}=None.")
+    classes, codes = find_classes(labels.ravel(), points)
+    if classes is None:
         raise ValueError(
-            f"{name} looks continuous: {len(classes)} distinct values in {len(labels)} rows. "
-            f"Pass {name}=None to use neighbours in place of classes."
+            f"{name} looks continuous: {len(np.unique(labels))} distinct values in {len(labels)} "
+            f"rows. Pass {name}=None to use neighbours in place of classes."
         )
     return torch.as_tensor(codes, device=points.device)
