@@ -6,6 +6,7 @@ parts:
   - caption: Guide
     chapters:
       - file: guide/trainer
+      - file: guide/targets
       - file: guide/gpus
       - file: guide/two_stage
       - file: guide/support

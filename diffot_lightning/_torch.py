@@ -3,6 +3,8 @@
 import torch
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+#: The attribute in which a DataLoader keeps its persistent workers.
+LOADER_WORKERS = "_iterator"
 
 
 def in_reentrant_checkpoint() -> bool:

@@ -128,6 +128,10 @@ class DiffusionOT(Callback):
             self._progress = Progress(seed=trainer.strategy.broadcast(torch.initial_seed() % 2**32))
         self._fit = Fit(self, trainer, self._progress)
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.feed.begin_epoch()
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         if self._fit is not None:
             self._fit.begin_batch()

@@ -1,53 +1,128 @@
-"""From what the user passed as the target to a loader."""
+"""From what the user passed as the target to a loader. The user's own is never changed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Set, Sized
+from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
 
-from diffot_lightning.training.base.patching import seeded
+from diffot_lightning.training.base.batches import children
+from diffot_lightning.training.target.collation import (
+    Blind,
+    Collation,
+    alike,
+    can_join,
+    collate_of,
+    some_items,
+    with_collate,
+)
+from diffot_lightning.training.target.parts import altered, parts, runs_out, twin
 
 EMPTY = "The target is empty. Give target= at least one unlabelled sample, on every rank."
+
+#: How many items must fit together before a loader of single rows is asked for whole batches.
+_TRIED = 8
 
 
 def check_target(target: Any) -> None:
     """Raise if ``target`` is plainly unusable."""
     data: Any = target.dataset if isinstance(target, DataLoader) else target
-    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+    if runs_out(data):
         raise TypeError("target= is an iterator, which runs out. Pass a DataLoader or a Dataset.")
-    if isinstance(data, IterableDataset):
-        return
-    if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+    if _is_indexed(data):
+        if len(data) == 0:
+            raise ValueError(EMPTY)
+    elif data is target and (not isinstance(data, Iterable) or isinstance(data, str | bytes | Set)):
         raise TypeError(
-            "target= must be a DataLoader, a Dataset or the name of a datamodule method, not "
-            f"{type(data).__name__}."
+            "target= must be a DataLoader, a Dataset with a length or the name of a datamodule "
+            f"method, not {type(data).__name__}."
         )
-    if len(data) == 0:
-        raise ValueError(EMPTY)
 
 
-def as_loader(target: Any, source: Any, rows: int) -> DataLoader[Any]:
-    """Give a bare data set the source loader's batch size, workers and collation."""
+def _is_indexed(data: Any) -> bool:
+    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    return indexed and not isinstance(data, IterableDataset | str | bytes)
+
+
+def first_loader(loaders: Any) -> Any:
+    """The first of the loaders in what a Trainer was given, or None."""
+    loaders = getattr(loaders, "flattened", loaders)  # of a CombinedLoader
+    if not isinstance(loaders, list | tuple | Mapping):
+        return loaders
+    members = loaders.values() if isinstance(loaders, Mapping) else loaders
+    return first_loader(next(iter(members), None))
+
+
+def batch_size_of(loader: Any) -> int | None:
+    """The rows that a loader says are in each of its batches."""
+    sizes = (getattr(o, "batch_size", None) for o in (loader, getattr(loader, "batch_sampler", 0)))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def as_loader(target: Any, source: Any, rows: int, blind: Blind | None = None) -> Any:
+    """Something that yields the target's batches. ``rows`` is the size of the source's."""
     if isinstance(target, DataLoader):
-        return target
-    if not isinstance(source, DataLoader):
-        return DataLoader(target, batch_size=rows)
-    size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
-    with seeded(0):
-        ours, theirs = _first_item(target), _first_item(source.dataset)
-    # A collate function written for (x, y) cannot take a bare x.
-    alike = type(ours) is type(theirs) and (not isinstance(ours, tuple) or len(ours) == len(theirs))
-    alike |= isinstance(ours, Mapping) and isinstance(theirs, Mapping)
-    return DataLoader(
-        target,
-        batch_size=size or rows,
-        num_workers=source.num_workers,
-        collate_fn=source.collate_fn if alike and source.batch_sampler is not None else None,
-        pin_memory=source.pin_memory,
-        worker_init_fn=source.worker_init_fn,
-        multiprocessing_context=source.multiprocessing_context,
+        return _enlarged(_blinded(target, blind), rows)
+    inner = [part for part in parts(target) if isinstance(part, DataLoader)]
+    if _is_indexed(target) or (isinstance(target, Dataset) and not inner):
+        return _like_the_source(target, source, rows, blind)
+    return (
+        twin(target, {id(loader): _blinded(loader, blind) for loader in inner}) if inner else target
     )
 
 
-def _first_item(data: Any) -> Any:
-    return next(iter(data), None) if isinstance(data, IterableDataset) else data[0]
+def _blinded(loader: DataLoader[Any], blind: Blind | None) -> DataLoader[Any]:
+    if loader.batch_sampler is None:
+        return loader
+    return with_collate(loader, Collation(collate_of(loader), blind))
+
+
+def _enlarged(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:
+    """Give a loader with torch's default batch size the source's, if its items fit together."""
+    if loader.batch_size != 1 or rows == 1 or type(loader.batch_sampler) is not BatchSampler:
+        return loader
+    collation: Any = collate_of(loader)
+    if not can_join(collation, some_items(loader, _TRIED)):
+        return loader
+    batches = BatchSampler(loader.sampler, rows, drop_last=False)
+    loader = altered(loader, batch_size=rows, batch_sampler=batches, drop_last=False)
+    return with_collate(loader, replace(collation, optional=True))
+
+
+def _like_the_source(data: Any, source: Any, rows: int, blind: Blind | None) -> DataLoader[Any]:
+    """Give a bare data set the source loader's batch size, workers and collation."""
+    if not isinstance(source, DataLoader):
+        source = DataLoader([], rows)
+    iterable, batched = isinstance(data, IterableDataset), source.batch_sampler is not None
+    collate = collate_of(source) if batched else default_collate
+    ready_made = False
+    if iterable or not batched or (blind is None and collate is not default_collate):
+        ours, theirs = some_items(DataLoader(data), 1), some_items(source, 1)
+        if ours and theirs:
+            axes_of_a_batch = _axes(theirs[0]) + batched
+            ready_made = (iterable or not batched) and _axes(ours[0]) == axes_of_a_batch > batched
+            if blind is None and not alike(ours[0], theirs[0]):
+                collate = default_collate
+
+    workers = source.num_workers
+    if iterable and type(data) is not type(source.dataset):
+        workers = min(workers, 1)  # each would read every row, unless it was written for several
+    return DataLoader(
+        data,
+        batch_size=None if ready_made else rows,
+        collate_fn=None if ready_made else Collation(collate, blind, borrowed=True),
+        num_workers=workers,
+        pin_memory=source.pin_memory,
+        worker_init_fn=source.worker_init_fn,
+        multiprocessing_context=source.multiprocessing_context,
+        persistent_workers=source.persistent_workers,
+    )
+
+
+def _axes(item: Any) -> int:
+    """The most axes that any array in an item has."""
+    if isinstance(item, Tensor | np.ndarray):
+        return item.ndim
+    return max(map(_axes, (children(item) or {}).values()), default=0)
