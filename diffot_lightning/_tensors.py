@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any
 
@@ -48,18 +48,39 @@ def check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
+def reads_wait(tensor: Tensor) -> bool:
+    """Whether reading a number from this tensor makes the host wait for a device."""
+    return not tensor.is_cpu
+
+
+def widest_float(tensor: Tensor) -> torch.dtype:
+    """float64, unless the tensor is on an Apple GPU, which has none."""
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TF32, whose rounding a small regulariser would magnify."""
-    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    matmul = backend.matmul
-    before = matmul.fp32_precision
-    reduced = before in ("tf32", "bf16")
-    if reduced:
-        matmul.fp32_precision = "ieee"
-    try:
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul
+    with ExitStack() as undo:
+        if matmul.fp32_precision in ("tf32", "bf16"):
+            for setting in (backends.cuda.matmul, backends.mkldnn.matmul):
+                undo.callback(_put_back, setting, setting.fp32_precision)
+            # Torch has two interfaces, and raises once they disagree. Use the user's.
+            try:
+                level = torch.get_float32_matmul_precision()
+            except RuntimeError:
+                matmul.fp32_precision = "ieee"
+            else:
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, level)
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        if reduced:
-            matmul.fp32_precision = before
+
+
+def _put_back(setting: Any, precision: str) -> None:
+    """Restore a precision. One that came from a wider setting goes on following that."""
+    setting.fp32_precision = "none"
+    if setting.fp32_precision != precision:
+        setting.fp32_precision = precision
