@@ -17,6 +17,8 @@ from diffot_lightning._tensors import (
     check_count,
     check_positive,
     full_precision,
+    reads_wait,
+    widest_float,
 )
 from diffot_lightning.geometry.distances import (
     METRICS,
@@ -26,9 +28,17 @@ from diffot_lightning.geometry.distances import (
     squared_euclidean,
     typical_rows,
 )
-from diffot_lightning.geometry.walks import ClassWalk, NeighborWalk
+from diffot_lightning.geometry.walks import ClassWalk, NeighborWalk, tolerance
 
 Walk = ClassWalk | NeighborWalk
+
+#: Up to this many rows, a device multiplies by one masked block sooner than it answers a read.
+_HASTY_ROWS = 4096
+#: The plan is more sensitive to the median across the domains, so it is taken from more rows.
+_CROSS_MEDIAN_FACTOR = 16
+#: The log of what a normalisation and two walks may take off an entry: each divides by about the
+#: number of rows, and e³⁵ allows for over 100,000.
+_LOST_DEPTH = 35
 
 
 class Cost(Protocol):
@@ -93,49 +103,70 @@ class DiffusionCost:
     ) -> Tensor:
         """Return the (n, m) cost. A domain without labels walks to its neighbours."""
         with torch.inference_mode(), full_precision(xs.device):
-            source, target = self._walk(xs, ys, self.eps[0]), self._walk(xt, yt, self.eps[2])
-            log_walk = _log_product(source, self._cross(xs, xt), target, self.symmetric)
+            log_kernel = self._cross(xs, xt)
+            # In haste, the one read below is the only wait, unless it shows that more care is due.
+            haste = (
+                reads_wait(xs)
+                and xs.dtype == torch.float32
+                and max(log_kernel.shape) <= _HASTY_ROWS
+            )
+            source, target = self._walks(xs, ys, xt, yt, haste)
+            lowest, *errors = torch.stack([log_kernel.amin(), source.error, target.error]).tolist()
+            in_logs = -lowest > _depth_held_by(widest_float(xs))
+            if haste and (in_logs or max(errors) > tolerance(xs.dtype)):
+                source, target = self._walks(xs, ys, xt, yt, haste=False)
+            if in_logs:
+                log_walk = _product_in_logs(source, log_kernel, target, self.symmetric)
+            else:
+                deep = -lowest > _depth_held_by(log_kernel.dtype)
+                kernel = exp_(log_kernel.double() if deep else log_kernel)
+                log_walk = _product(source, kernel, target, self.symmetric).log_()
         return log_walk.neg().to(xs.dtype)  # outside inference mode, to be an ordinary tensor
 
     def _cross(self, xs: Tensor, xt: Tensor) -> Tensor:
         """The log of the cross kernel, transposed: walks act on rows, and the target's is first."""
         source, target = embed(torch.cat([xs, xt]), self.across).split([len(xs), len(xt)])
         distances = centred_distances(target, source)
-        # The plan is more sensitive to this median than to those within the domains.
-        sample = distances[typical_rows(target, 16 * self.median_rows)]
+        sample = distances[typical_rows(target, _CROSS_MEDIAN_FACTOR * self.median_rows)]
         return distances.mul_(-1 / (self.eps[1] * median(sample)))
 
-    def _walk(self, points: Tensor, labels: Tensor | None, eps: float) -> Walk:
-        points = embed(points, self.within)
+    def _walks(
+        self, xs: Tensor, ys: Tensor | None, xt: Tensor, yt: Tensor | None, haste: bool
+    ) -> tuple[Walk, Walk]:
+        return self._walk(xs, ys, self.eps[0], haste), self._walk(xt, yt, self.eps[2], haste)
+
+    def _walk(self, points: Tensor, labels: Tensor | None, eps: float, haste: bool = False) -> Walk:
+        points, settings = embed(points, self.within), (self.stochastic, self.median_rows, haste)
         if labels is None:
-            return NeighborWalk.build(
-                points, self.neighbors, eps, self.stochastic, self.median_rows
-            )
-        return ClassWalk.build(points, labels, eps, self.stochastic, self.median_rows)
+            return NeighborWalk.build(points, self.neighbors, eps, *settings)
+        return ClassWalk.build(points, labels, eps, *settings)
 
 
-def _log_product(source: Walk, log_kernel: Tensor, target: Walk, symmetric: bool) -> Tensor:
-    """log(P_s Q P_t), using up the transposed log kernel of Q."""
-    # Every point walks to itself, so S is no smaller than about Q. Plain products are therefore
-    # exact in any precision that holds Q's smallest entry.
-    depth = -float(log_kernel.amin())
-    if depth > _depth_held_by(torch.float64):
-        log_q = log_kernel.log_softmax(0)
-        log_q = log_q.lerp_(log_kernel.log_softmax(1), 0.5) if symmetric else log_q
-        return source.apply_log(target.T.apply_log(log_q).T)
-    kernel = exp_(log_kernel.double() if depth > _depth_held_by(log_kernel.dtype) else log_kernel)
+def _product(source: Walk, kernel: Tensor, target: Walk, symmetric: bool) -> Tensor:
+    """P_s Q P_t, using up the transposed kernel of Q.
+
+    Every point walks to itself, so the product is no smaller than about Q. It is therefore exact
+    in any precision that holds Q's smallest entry.
+    """
     sums = kernel.sum(0)
     if symmetric:
         kernel.mul_(kernel.sum(1, keepdim=True).rsqrt_())
     kernel.mul_(sums.rsqrt_() if symmetric else sums.reciprocal_())
     # Fresh memory costs more than a pass over it, so the transpose reuses the kernel's.
     across = kernel.view(kernel.T.shape).copy_(target.T.apply(kernel).T)
-    return source.apply(across).log_()
+    return source.apply(across)
+
+
+def _product_in_logs(source: Walk, log_kernel: Tensor, target: Walk, symmetric: bool) -> Tensor:
+    """log(P_s Q P_t) from the transposed log kernel of Q, slowly and with no underflow."""
+    log_q = log_kernel.log_softmax(0)
+    log_q = log_q.lerp_(log_kernel.log_softmax(1), 0.5) if symmetric else log_q
+    return source.apply_log(target.T.apply_log(log_q).T)
 
 
 def _depth_held_by(dtype: torch.dtype) -> float:
     """The largest x for which exp(−x) survives two walks and a normalisation in ``dtype``."""
-    return -math.log(torch.finfo(dtype).tiny) - 35
+    return -math.log(torch.finfo(dtype).tiny) - _LOST_DEPTH
 
 
 def diffusion_cost(

@@ -8,6 +8,9 @@ from diffot_lightning._kernels import inner_products
 
 METRICS = ("sqeuclidean", "cosine")
 
+_ROUNDING = 100  # a distance under this many roundings of the mean one is taken to be zero
+_MOST_SCANS = 16  # beyond this many neighbours, one top-k beats a scan for each
+
 
 def embed(points: Tensor, metric: str) -> Tensor:
     """Return centred points of size about 1, whose squared distances follow ``metric``.
@@ -59,7 +62,7 @@ def median(matrix: Tensor) -> Tensor | float:
 
     On an accelerator the result stays there, as a tensor.
     """
-    values, rounding = matrix.detach().flatten(), 100 * torch.finfo(matrix.dtype).eps
+    values, rounding = matrix.detach().flatten(), _ROUNDING * torch.finfo(matrix.dtype).eps
     low, high = (len(values) - 1) // 2, len(values) // 2
     if not values.is_cpu:
         middle, mean = values.sort().values[low : high + 1].mean(), values.mean()
@@ -84,7 +87,7 @@ def typical_rows(points: Tensor, count: int) -> Tensor | slice:
 def nearest(distances: Tensor, count: int) -> Tensor:
     """Index each point's ``count`` nearest other points, using up the square ``distances``."""
     distances.fill_diagonal_(torch.inf)
-    if not distances.is_cpu or not 0 < count <= 16:
+    if not distances.is_cpu or not 0 < count <= _MOST_SCANS:
         return distances.topk(count, largest=False, sorted=False).indices
     # A few vectorised scans beat one scalar top-k.
     array, rows = distances.numpy(), np.arange(len(distances))

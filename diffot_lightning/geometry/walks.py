@@ -1,10 +1,14 @@
 """One step of a random walk within a domain: P_s and P_t, kept block diagonal or sparse.
 
 Both come from a symmetric kernel K as P = diag(left) K diag(right).
+
+A walk built in ``haste`` reads nothing back from its device. Its shapes depend only on the number
+of rows, it is scaled for a fixed number of rounds, and its ``error`` says whether they sufficed.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Self
 
 import torch
@@ -13,29 +17,45 @@ from torch import Tensor
 from diffot_lightning._kernels import exp_, inner_products
 from diffot_lightning.geometry.distances import centred_distances, median, nearest, typical_rows
 
-_MAX_SCALING_CHECKS = 400
 _CACHED = 2**18  # entries that fit in a core's cache
 _LOG_CHUNK = 2**24  # entries held at once by a product in the log domain
 
+_UPDATES_A_ROUND = 4  # a check costs about as much as an update
+_MOST_ROUNDS = 400
+# A class's kernel is positive definite, so each update cuts its error to a third. A graph's is not,
+# and on learnt features takes up to three rounds.
+_HASTY_CLASS_ROUNDS, _HASTY_NEIGHBOR_ROUNDS = 3, 6
+# A symmetric update converges where alternating rows and columns crawls. The usual power is 1/2;
+# 2/3 damps both ends of a positive kernel's spectrum equally, and is faster.
+_POWER = 2 / 3
+# A class may be padded to this multiple of its size plus these rows, to share a stack's products.
+_PADDING_FACTOR, _PADDING_ROWS = 1.5, 16
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """How far from 1 a line of a walk may sum. In float32 that moves a plan by far under 1%."""
+    return 1e-11 if dtype == torch.float64 else 1e-3
+
 
 def _log_scalings(
-    apply: Callable[[Tensor], Tensor], ones: Tensor, stochastic: str
-) -> tuple[Tensor, Tensor]:
-    """The logs of ``left`` and ``right`` that make a kernel stochastic, given u ↦ Ku."""
+    apply: Callable[[Tensor], Tensor], ones: Tensor, stochastic: str, rounds: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The logs of ``left`` and ``right`` that make a kernel stochastic, and the error left.
+
+    ``apply`` is u ↦ Ku. Without a number of ``rounds``, it goes on until the error is tolerable.
+    """
     if stochastic == "row":
-        return -apply(ones).log(), torch.zeros_like(ones)
-    # A symmetric update converges where alternating rows and columns crawls. The usual power
-    # is 1/2; 2/3 damps both ends of a positive kernel's spectrum equally, and is faster.
-    tolerance = 1e-11 if ones.dtype == torch.float64 else 1e-3
+        return -apply(ones).log(), torch.zeros_like(ones), ones.new_zeros(())
     scaling = apply(ones).rsqrt_()
-    for _ in range(_MAX_SCALING_CHECKS):
-        for _ in range(4):
+    for _ in range(1 if rounds else _MOST_ROUNDS):
+        for _ in range(_UPDATES_A_ROUND * (rounds or 1)):
             sums = apply(scaling).mul_(scaling)
-            scaling.mul_(sums.pow(-2 / 3))
-        if not torch.dist(sums, ones, torch.inf) > tolerance:
+            scaling.mul_(sums.pow(-_POWER))
+        error = torch.dist(sums, ones, torch.inf)
+        if rounds or not error > tolerance(ones.dtype):
             break
     scaling = scaling.log_()
-    return scaling, scaling
+    return scaling, scaling, error
 
 
 @dataclass(frozen=True)
@@ -45,47 +65,38 @@ class ClassWalk:
     #: Per stack, the rows of each class, (classes, size), and log P, (classes, size, size).
     #: Padding is numbered one past the last row.
     stacks: list[tuple[Tensor, Tensor]]
+    error: Tensor
 
     @classmethod
     def build(
-        cls, points: Tensor, labels: Tensor, eps: float, stochastic: str, median_rows: int
+        cls,
+        points: Tensor,
+        labels: Tensor,
+        eps: float,
+        stochastic: str,
+        median_rows: int,
+        haste: bool = False,
     ) -> Self:
-        """Build the walk on embedded ``points``, measuring distances only within classes."""
+        """Build the walk on embedded ``points``."""
         scale = eps * median(centred_distances(points[typical_rows(points, median_rows)], points))
-        labels, order = labels.sort(stable=True)
-        counts = labels.unique_consecutive(return_counts=True)[1]
-        starts = counts.cumsum(0) - counts
-        sizes = counts.tolist()
-
-        stacks = []
-        for members in _similar_sizes(sizes):
-            place = torch.arange(sizes[members[0]], device=points.device)
-            chosen = torch.tensor(members, device=points.device)[:, None]
-            real = place < counts[chosen]
-            rows = order[starts[chosen] + place * real]
-            blocks = points.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            log_p = cls._log_transitions(blocks, real, scale, stochastic)
-            stacks.append((rows.where(real, len(points)), log_p))
-        return cls(stacks)
-
-    @staticmethod
-    def _log_transitions(
-        points: Tensor, real: Tensor, scale: Tensor | float, stochastic: str
-    ) -> Tensor:
-        log_kernel = centred_distances(points, points).clamp_min_(0).div_(-scale)
-        padding = torch.where(real, 0.0, -torch.inf)
-        log_kernel.add_(padding[:, None]).add_(padding[..., None])
-        log_kernel.diagonal(dim1=1, dim2=2).zero_()  # so padding walks to itself alone
-        kernel = exp_(log_kernel.clone())
-        left, right = _log_scalings(
-            lambda u: torch.bmm(u, kernel), torch.ones_like(kernel[:, :1]), stochastic
-        )
-        return log_kernel.add_(left.mT).add_(right)
+        rounds, stacks, errors = _HASTY_CLASS_ROUNDS if haste else None, [], []
+        for rows, barriers in _one_block(labels) if haste else _blocks_by_class(labels):
+            blocks = points.index_select(0, rows.flatten() % len(points)).unflatten(0, rows.shape)
+            log_kernel = centred_distances(blocks, blocks).clamp_min_(0).div_(-scale)
+            for barrier in barriers:
+                log_kernel.add_(barrier)
+            log_kernel.diagonal(dim1=1, dim2=2).zero_()  # so padding walks to itself alone
+            apply = partial(torch.bmm, mat2=exp_(log_kernel.clone()))
+            ones = torch.ones_like(log_kernel[:, :1])
+            left, right, error = _log_scalings(apply, ones, stochastic, rounds)
+            stacks.append((rows, log_kernel.add_(left.mT).add_(right)))
+            errors.append(error)
+        return cls(stacks, reduce(torch.maximum, errors))
 
     @property
     def T(self) -> Self:
         """The transposed operator."""
-        return type(self)([(rows, log_p.mT) for rows, log_p in self.stacks])
+        return replace(self, stacks=[(rows, log_p.mT) for rows, log_p in self.stacks])
 
     def apply(self, values: Tensor) -> Tensor:
         """P @ values."""
@@ -114,11 +125,31 @@ class ClassWalk:
         return result[:-1]
 
 
+def _one_block(labels: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """All the rows as one stack, with what to add to its log kernel to part the classes."""
+    barrier = torch.where(labels[:, None] == labels, 0.0, -torch.inf)
+    yield torch.arange(len(labels), device=labels.device)[None], [barrier]
+
+
+def _blocks_by_class(labels: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Each stack's rows, with what to add to its log kernel to cut the padding off."""
+    labels, order = labels.sort(stable=True)
+    counts = labels.unique_consecutive(return_counts=True)[1]
+    starts, sizes = counts.cumsum(0) - counts, counts.tolist()
+    for members in _similar_sizes(sizes):
+        place = torch.arange(sizes[members[0]], device=labels.device)
+        chosen = torch.tensor(members, device=labels.device)[:, None]
+        real = place < counts[chosen]
+        padding = torch.where(real, 0.0, -torch.inf)
+        rows = order[starts[chosen] + place * real].where(real, len(labels))
+        yield rows, [padding[:, None], padding[..., None]]
+
+
 def _similar_sizes(sizes: list[int]) -> list[list[int]]:
     """Group the classes, largest first, so that padding a group wastes little."""
     groups: list[list[int]] = []
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        if not groups or sizes[groups[-1][0]] > 1.5 * sizes[index] + 16:
+        if not groups or sizes[groups[-1][0]] > _PADDING_FACTOR * sizes[index] + _PADDING_ROWS:
             groups.append([])
         groups[-1].append(index)
     return groups
@@ -136,10 +167,17 @@ class NeighborWalk:
     log_kernel: Tensor
     left: Tensor
     right: Tensor
+    error: Tensor
 
     @classmethod
     def build(
-        cls, points: Tensor, neighbors: int, eps: float, stochastic: str, median_rows: int
+        cls,
+        points: Tensor,
+        neighbors: int,
+        eps: float,
+        stochastic: str,
+        median_rows: int,
+        haste: bool = False,
     ) -> Self:
         """Build the walk on embedded ``points``."""
         n = len(points)
@@ -149,25 +187,28 @@ class NeighborWalk:
         near = nearest(distances, min(neighbors, n - 1))
         # Without self-loops and symmetry, a doubly stochastic scaling need not exist.
         forward, backward = own[:, None] * n + near, near * n + own[:, None]
-        edges = torch.cat([own * (n + 1), forward.flatten(), backward.flatten()]).unique()
+        edges = torch.cat([own * (n + 1), forward.flatten(), backward.flatten()])
+        edges = edges.sort().values if haste else edges.unique()
         rows = edges // n
         columns = edges - rows * n
         steps = points.index_select(0, rows).sub_(points.index_select(0, columns))
         log_kernel = steps.square_().sum(1).div_(-scale)
+        if haste:  # two points that are each near the other have their edges twice
+            log_kernel[1:].masked_fill_(edges[1:] == edges[:-1], -torch.inf)
 
         kernel, starts = log_kernel.exp(), torch.searchsorted(rows, own)
-        ones = torch.ones_like(points[:, :1])
-        left, right = _log_scalings(
-            lambda u: _sparse_product(columns, starts, kernel, u), ones, stochastic
+        left, right, error = _log_scalings(
+            partial(_sparse_product, columns, starts, kernel),
+            torch.ones_like(points[:, :1]),
+            stochastic,
+            _HASTY_NEIGHBOR_ROUNDS if haste else None,
         )
-        return cls(rows, columns, starts, log_kernel, left[:, 0], right[:, 0])
+        return cls(rows, columns, starts, log_kernel, left[:, 0], right[:, 0], error)
 
     @property
     def T(self) -> Self:
         """The transposed operator."""
-        return type(self)(
-            self.rows, self.columns, self.starts, self.log_kernel, self.right, self.left
-        )
+        return replace(self, left=self.right, right=self.left)
 
     @property
     def _log_p(self) -> Tensor:

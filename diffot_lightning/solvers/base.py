@@ -101,15 +101,21 @@ class Solver(ABC):
         matrix = as_float(cost, "cost")
         if matrix.ndim != 2 or matrix.numel() == 0:
             raise ValueError(f"cost must be a non-empty matrix, but has shape {(*matrix.shape,)}.")
-        row_weights, column_weights = _weights(a, matrix, 0), _weights(b, matrix, 1)
+        (row_weights, supply), (column_weights, demand) = (
+            _weights(a, matrix, 0),
+            _weights(b, matrix, 1),
+        )
 
         with full_precision(matrix.device):
             if (a is None or row_weights.all()) and (b is None or column_weights.all()):
-                plan = self._solve(matrix, row_weights, column_weights)
+                plan = self._solve(matrix, row_weights, column_weights, (supply, demand))
             else:
                 rows, columns = row_weights.nonzero(), column_weights.nonzero()[:, 0]
                 plan = self._solve(
-                    matrix[rows, columns], row_weights[rows[:, 0]], column_weights[columns]
+                    matrix[rows, columns],
+                    row_weights[rows[:, 0]],
+                    column_weights[columns],
+                    (supply, demand),
                 )
                 whole = torch.zeros_like(matrix).index_put_((rows, columns), plan.matrix)
                 plan = replace(plan, matrix=whole)
@@ -123,8 +129,8 @@ class Solver(ABC):
         return plan if isinstance(cost, Tensor) else replace(plan, matrix=plan.matrix.numpy())
 
     @abstractmethod
-    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
-        """Solve for positive weights, leaving ``cost`` as it was."""
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor, totals: tuple[float, float]) -> Plan:
+        """Solve for positive weights with these two totals, leaving ``cost`` as it was."""
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -132,21 +138,23 @@ class Solver(ABC):
             warnings.warn(f"{self!r} {message} It will not say so again.", TransportWarning, 4)
 
 
-def _weights(values: Any, cost: Tensor, axis: int) -> Tensor:
+def _weights(values: Any, cost: Tensor, axis: int) -> tuple[Tensor, float]:
+    """The weights of one side, and their total."""
     size, name = cost.shape[axis], "ab"[axis]
     if values is None:
-        return cost.new_full((size,), 1 / size)
+        return cost.new_full((size,), 1 / size), 1.0
     weights = as_float(values, name).to(cost)
     if weights.shape != (size,):
         raise ValueError(f"{name} has shape {(*weights.shape,)}, but the cost needs ({size},).")
-    if not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
+    least, total = torch.stack([weights.min(), weights.sum()]).tolist()
+    if not (least >= 0 and 0 < total < math.inf):
         raise ValueError(f"The weights {name} must be finite, not negative and not all zero.")
-    return weights
+    return weights, total
 
 
-def check_minima(minima: Tensor) -> None:
-    """Raise unless the smallest cost of every row, or of every column, is finite."""
-    if not minima.isfinite().all():
+def check_minima(largest: float) -> None:
+    """Raise unless the largest in size of the minima of the cost's rows and columns is finite."""
+    if not math.isfinite(largest):
         raise ValueError(
             "The cost has NaN, −inf, or a row or column that is +inf throughout. Check the data "
             "that it came from, and leave every row and column at least one finite entry."

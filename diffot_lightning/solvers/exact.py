@@ -8,13 +8,15 @@ from torch import Tensor
 
 from diffot_lightning.solvers.base import Plan, check_minima
 
+_STRAY = 1e-6  # the share of the mass that rounding may leave on forbidden pairs
+
 
 def simplex(cost: Tensor, a: Tensor, b: Tensor, mass: float, max_iter: int) -> Plan:
     """Move ``mass`` at the least cost, taking at most ``a`` and giving at most ``b``."""
     import ot  # which takes seconds, and which the entropic solvers do not need
 
-    check_minima(torch.cat([cost.amin(0), cost.amin(1)]))
     prices, supply, demand = (x.cpu().double().numpy() for x in (cost, a, b))
+    check_minima(np.abs(np.append(prices.min(0), prices.min(1))).max())
     allowed = np.isfinite(prices)
     prices = prices - prices.min()
     prices /= prices.max(where=allowed, initial=0) or 1
@@ -32,7 +34,7 @@ def simplex(cost: Tensor, a: Tensor, b: Tensor, mass: float, max_iter: int) -> P
 
     matrix = whole[:-1, :-1]
     converged = log["warning"] is None
-    if converged and matrix[~allowed].sum() > 1e-6 * mass:
+    if converged and matrix[~allowed].sum() > _STRAY * mass:
         raise ValueError("No plan avoids the pairs whose cost is +inf. Forbid fewer of them.")
     matrix = matrix * allowed
     error = np.abs(whole.sum(1) - supply).sum() + np.abs(whole.sum(0) - demand).sum()

@@ -2,17 +2,22 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from diffot_lightning._tensors import check_count, check_positive
+from diffot_lightning._tensors import check_count, check_positive, reads_wait
 from diffot_lightning.solvers.base import Plan, Solver
 from diffot_lightning.solvers.exact import simplex
 from diffot_lightning.solvers.marginals import Capped, Marginal, Penalized
-from diffot_lightning.solvers.scaling import Scaled, scale
+from diffot_lightning.solvers.scaling import Forecast, Scaled, scale
 
 _MAX_PIVOTS = 100_000_000
+# What summing weights in float32 may put between two totals, or between a total and a mass.
+_SAME_TOTAL, _SPARE_MASS = 1e-4, 1e-5
+#: The log of the most entries that a plan's mass is shared among before they underflow: 8,000².
+_LOG_ENTRIES = 18
 
 
 @dataclass
@@ -30,18 +35,25 @@ class Exact(Solver):
     def __post_init__(self) -> None:
         check_count("max_iter", self.max_iter)
 
-    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
-        return simplex(cost, a, b, _common_mass(a, b), self.max_iter)
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor, totals: tuple[float, float]) -> Plan:
+        return simplex(cost, a, b, _common_mass(*totals), self.max_iter)
 
 
 @dataclass(kw_only=True)
 class _Entropic(Solver):
     tol: float = 1e-4
     max_iter: int = 5000
+    # No field: it decides how long the host waits, and never the plan.
+    _forecast = cast(Forecast | None, None)
 
     def __post_init__(self) -> None:
         check_positive("tol", self.tol)
         check_count("max_iter", self.max_iter)
+
+    def _scale(self, cost: Tensor, reg: float, rows: Marginal, columns: Marginal) -> Scaled:
+        if reads_wait(cost) and self._forecast is None:
+            self._forecast = Forecast()
+        return scale(cost, reg, rows, columns, self.tol, self.max_iter, self._forecast)
 
     def _plan(self, scaled: Scaled, mass: float) -> Plan:
         matrix = scaled.matrix if mass == 1 else scaled.matrix.mul_(mass)
@@ -66,10 +78,10 @@ class Sinkhorn(_Entropic):
         super().__post_init__()
         check_positive("reg", self.reg)
 
-    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
-        mass = _common_mass(a, b)
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor, totals: tuple[float, float]) -> Plan:
+        mass = _common_mass(*totals)
         rows, columns = Marginal(a.log().log_softmax(0)), Marginal(b.log().log_softmax(0))
-        return self._plan(scale(cost, self.reg, rows, columns, self.tol, self.max_iter), mass)
+        return self._plan(self._scale(cost, self.reg, rows, columns), mass)
 
 
 @dataclass
@@ -98,18 +110,11 @@ class Unbalanced(_Entropic):
         check_positive("reg", self.reg)
         check_positive("tau", self.tau)
 
-    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor, totals: tuple[float, float]) -> Plan:
         rows, columns = Penalized(a.log(), self.tau), Penalized(b.log(), self.tau)
-        scaled = scale(cost, self.reg, rows, columns, self.tol, self.max_iter)
-
-        # Given the plan's shape, its best mass follows from the potentials in closed form.
-        stiffness = self.tau / self.reg
-        kept = sum(
-            (side.log_weights - potential / stiffness).logsumexp(0)
-            for side, potential in ((rows, scaled.f), (columns, scaled.g))
-        )
-        log_mass = float(kept) * stiffness / (2 * stiffness + 1)
-        limit = -math.log(torch.finfo(cost.dtype).tiny) - 18  # leaves room to share it out
+        scaled = self._scale(cost, self.reg, rows, columns)
+        log_mass = scaled.log_mass
+        limit = -math.log(torch.finfo(cost.dtype).tiny) - _LOG_ENTRIES
         if abs(log_mass) > limit:
             self._warn_once(
                 "mass",
@@ -141,24 +146,19 @@ class Partial(_Entropic):
         check_positive("mass", self.mass)
         check_positive("reg", self.reg, or_zero=True)
 
-    def _solve(self, cost: Tensor, a: Tensor, b: Tensor) -> Plan:
-        most = min(_totals(a, b))
-        if self.mass > most * (1 + 1e-5):
+    def _solve(self, cost: Tensor, a: Tensor, b: Tensor, totals: tuple[float, float]) -> Plan:
+        most = min(totals)
+        if self.mass > most * (1 + _SPARE_MASS):
             raise ValueError(f"mass is {self.mass}, but the weights hold only {most:.6g}.")
         mass = min(self.mass, most)
         if self.reg == 0:
             return simplex(cost, a, b, mass, _MAX_PIVOTS)
         rows, columns = Capped((a / mass).log()), Capped((b / mass).log())
-        return self._plan(scale(cost, self.reg, rows, columns, self.tol, self.max_iter), mass)
+        return self._plan(self._scale(cost, self.reg, rows, columns), mass)
 
 
-def _totals(a: Tensor, b: Tensor) -> list[float]:
-    return torch.stack([a.sum(), b.sum()]).tolist()
-
-
-def _common_mass(a: Tensor, b: Tensor) -> float:
-    supply, demand = _totals(a, b)
-    if not math.isclose(supply, demand, rel_tol=1e-4):
+def _common_mass(supply: float, demand: float) -> float:
+    if not math.isclose(supply, demand, rel_tol=_SAME_TOTAL):
         raise ValueError(
             f"The weights a sum to {supply:.6g} and b to {demand:.6g}. Normalise them, or use "
             "Unbalanced or Partial."

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from scipy.special import log_softmax, logsumexp
 
 from diffot_lightning.geometry import DiffusionCost, EuclideanCost, diffusion_cost
 from diffot_lightning.replication.textbook import dense_diffusion
+from tests.reads import as_on_a_device
 
 
 def problem(n=40, m=30, width=5, classes=4, seed=0):
@@ -120,6 +123,45 @@ def test_takes_what_users_have_and_returns_the_same_kind():
     torch.testing.assert_close(cost, torch.tensor(expected).float(), atol=1e-3, rtol=0)
     diffusion_cost(xs, ys, xt)
     np.testing.assert_array_equal(xs, before)
+
+
+@given(
+    n=st.integers(6, 90),
+    m=st.integers(6, 40),
+    seed=st.integers(0, 1000),
+    labelled=st.booleans(),
+    stochastic=st.sampled_from(["doubly", "row"]),
+)
+def test_on_a_device_it_waits_once_for_the_same_cost(n, m, seed, labelled, stochastic):
+    xs, ys, xt = problem(n, m, seed=seed)
+    ys = ys if labelled else None
+    tensors = (
+        torch.tensor(xs).float(),
+        None if ys is None else torch.tensor(ys),
+        torch.tensor(xt).float(),
+    )
+    with as_on_a_device() as waits:
+        cost = DiffusionCost(stochastic=stochastic)(*tensors)
+    assert waits == ["tolist"]
+    np.testing.assert_allclose(cost, dense(xs, ys, xt, stochastic=stochastic), atol=3e-3)
+
+
+def test_a_graph_that_is_slow_to_scale_is_given_more_time_on_a_device():
+    """Every row's one neighbour is the hub, and the kernel is nearly bipartite."""
+    xs, _, _ = problem(width=1000)
+    xt = np.vstack([np.zeros(1000), np.eye(1000)])
+    with as_on_a_device() as waits:
+        cost = DiffusionCost(neighbors=1)(torch.tensor(xs).float(), None, torch.tensor(xt).float())
+    assert len(waits) > 1
+    np.testing.assert_allclose(cost.neg().exp().sum(1), 1, atol=2e-3)
+
+
+def test_a_device_without_float64_takes_small_probabilities_in_logs():
+    xs, ys, xt = problem()
+    apple = patch.multiple(torch.Tensor, is_mps=property(lambda _: True), double=None)
+    with apple, as_on_a_device():
+        cost = diffusion_cost(np.float32(xs), ys, np.float32(xt), eps=(1, 0.02, 1))
+    np.testing.assert_allclose(cost, dense(xs, ys, xt, eps=(1, 0.02, 1)), atol=5e-3)
 
 
 def test_the_euclidean_cost_survives_an_offset():
