@@ -127,7 +127,8 @@ class Feed:
 
     @property
     def _reloads_every(self) -> int:
-        return self.trainer.reload_dataloaders_every_n_epochs * isinstance(self._target, str)
+        every: int = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        return every if isinstance(self._target, str) else 0
 
     def _built(self, seed: int) -> Stream:
         if self._stream is None:

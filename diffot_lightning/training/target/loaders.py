@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from diffot_lightning.training.base.batches import children
 from diffot_lightning.training.target.collation import (
@@ -94,7 +101,7 @@ def _enlarged(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:
 def _like_the_source(data: Any, source: Any, rows: int, blind: Blind | None) -> DataLoader[Any]:
     """Give a bare data set the source loader's batch size, workers and collation."""
     if not isinstance(source, DataLoader):
-        source = DataLoader([], rows)
+        source = DataLoader(TensorDataset(Tensor()), rows)
     iterable, batched = isinstance(data, IterableDataset), source.batch_sampler is not None
     collate = collate_of(source) if batched else default_collate
     ready_made = False
