@@ -1,16 +1,19 @@
-"""Pictures of what the alignment is doing, and a callback that sends them to TensorBoard.
+"""Pictures of what the alignment is doing, and a callback that sends them to a logger.
 
 Each takes an ``Alignment``: ``callback.alignment``, or the result of ``AlignmentLoss.align``.
 None needs the target's labels. Target rows are shown by the class that is predicted for them.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
@@ -107,7 +110,9 @@ def _numpy(tensor: Any) -> np.ndarray:
 
 
 class AlignmentPlots(Callback):
-    """Send the three plots of a :class:`DiffusionOT` to the trainer's TensorBoard logger.
+    """Send the three plots of a :class:`DiffusionOT` to the trainer's loggers.
+
+    They reach TensorBoard, Weights & Biases and MLflow. Each of several targets has its own.
 
     Parameters
     ----------
@@ -125,10 +130,10 @@ class AlignmentPlots(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         aligners = [callback for callback in trainer.callbacks if isinstance(callback, DiffusionOT)]
-        if stage == "fit" and not trainer.fast_dev_run and not (aligners and _boards(trainer)):
+        if stage == "fit" and not trainer.fast_dev_run and not (aligners and _senders(trainer)):
             raise ValueError(
-                "AlignmentPlots needs a DiffusionOT among the callbacks, and "
-                "logger=TensorBoardLogger(...)."
+                "AlignmentPlots needs a DiffusionOT among the callbacks, and a logger that takes "
+                f"pictures: {', '.join(_SENDERS)}."
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
@@ -136,22 +141,51 @@ class AlignmentPlots(Callback):
         if step == self._latest or step % self.every_n_steps or not trainer.is_global_zero:
             return
         self._latest = step
-        alignment = next(c.alignment for c in trainer.callbacks if isinstance(c, DiffusionOT))
+        aligner = next(c for c in trainer.callbacks if isinstance(c, DiffusionOT))
+        for target, alignment in {"": aligner.alignment}.items():
+            for name, figure in self._figures(alignment).items():
+                canvas = FigureCanvasAgg(figure)
+                canvas.draw()
+                pixels = np.asarray(canvas.buffer_rgba())[..., :3].copy()
+                for send in _senders(trainer):
+                    send("/".join(filter(None, ("diffot", target, name))), pixels, step)
+
+    def _figures(self, alignment: Alignment | None) -> dict[str, Figure]:
         if alignment is None or alignment.plan is None:
-            return
+            return {}
         figures = {"embeddings": plot_embeddings(alignment)}
         if alignment.domains.probabilities is not None:
             figures["plan"] = plot_plan(alignment, self.names)
             figures["mass_per_class"] = plot_mass(alignment, self.names)
-        for board in _boards(trainer):
-            for name, figure in figures.items():
-                board.experiment.add_figure(f"diffot/{name}", figure, step, close=False)
+        return figures
 
 
-def _boards(trainer: Any) -> list[Any]:
-    # By name, because each of Lightning's two packages has a class of its own.
+def _to_tensorboard(logger: Any, name: str, pixels: np.ndarray, step: int) -> None:
+    logger.experiment.add_image(name, pixels, step, dataformats="HWC")
+
+
+def _to_wandb(logger: Any, name: str, pixels: np.ndarray, step: int) -> None:
+    logger.log_image(name, [pixels], step)
+
+
+def _to_mlflow(logger: Any, name: str, pixels: np.ndarray, step: int) -> None:
+    # A name is a path here, so only what MLflow allows in the name of a metric is kept.
+    folder = re.sub(r"[^\w\- /]", "_", name)
+    logger.experiment.log_image(logger.run_id, pixels, f"{folder}/step_{step:08}.png")
+
+
+#: By the logger's name, because each of Lightning's two packages has classes of its own.
+_SENDERS = {
+    "TensorBoardLogger": _to_tensorboard,
+    "WandbLogger": _to_wandb,
+    "MLFlowLogger": _to_mlflow,
+}
+
+
+def _senders(trainer: Any) -> list[Callable[[str, np.ndarray, int], None]]:
     return [
-        logger
+        partial(send, logger)
         for logger in trainer.loggers
-        if any(kind.__name__ == "TensorBoardLogger" for kind in type(logger).__mro__)
+        for name, send in _SENDERS.items()
+        if any(kind.__name__ == name for kind in type(logger).__mro__)
     ]
