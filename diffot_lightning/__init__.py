@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     )
     from diffot_lightning.training.callback import DiffusionOT
     from diffot_lightning.training.classifier import AlignedClassifier
+    from diffot_lightning.training.monitors.compare import compare
+    from diffot_lightning.training.monitors.picking import rows_to_label
 
 # Lightning and scikit-learn each take seconds to import, and most programs need only one.
 _ON_DEMAND = {
@@ -31,6 +33,8 @@ _ON_DEMAND = {
     "DiffusionOT": "training.callback",
     "DiffusionTransport": "estimators",
     "TransportClassifier": "estimators",
+    "compare": "training.monitors.compare",
+    "rows_to_label": "training.monitors.picking",
 }
 
 __all__ = [
@@ -48,7 +52,9 @@ __all__ = [
     "LabelLoss",
     "SquaredError",
     "TransportClassifier",
+    "compare",
     "diffusion_cost",
+    "rows_to_label",
     "solvers",
 ]
 
