@@ -6,6 +6,44 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 #: The attribute in which a DataLoader keeps its persistent workers.
 LOADER_WORKERS = "_iterator"
 
+#: The levels that torch.compile, checkpoint wrappers and FSDP add to a submodule's path.
+WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+#: A module's registries that a forward pass has no reason to change.
+IDLE_REGISTRIES = frozenset(vars(torch.nn.Module())) - {
+    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+}
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a hook sees what goes into ``module`` or comes out of it."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 gathers this module's weights at each call."""
+    return hasattr(type(module), "unshard")
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that ``tensor`` is a view of."""
+    return tensor._base
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values()
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy many tensors in one launch."""
+    torch._foreach_copy_(targets, sources)
+
+
+def multiply_each(targets: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply many tensors in place, in one launch."""
+    torch._foreach_mul_(targets, factor)
+
 
 def in_reentrant_checkpoint() -> bool:
     """Whether this runs in an autograd Function's forward, where tensors have no history."""

@@ -1,22 +1,30 @@
 """The callback: one added line adapts a LightningModule to an unlabelled domain."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from diffot_lightning._tensors import check_choice, check_count, check_positive
 from diffot_lightning.solvers import Plan
-from diffot_lightning.training.base.internals import Callback
+from diffot_lightning.training.base.internals import Callback, callbacks
 from diffot_lightning.training.fit import Fit
 from diffot_lightning.training.loss import Alignment, AlignmentLoss
 from diffot_lightning.training.loss.presets import find_preset
 from diffot_lightning.training.progress import Progress
+from diffot_lightning.training.settings import Settings
 from diffot_lightning.training.target.loaders import check_target
+from diffot_lightning.training.target.supply import by_name
+from diffot_lightning.training.validation import score_targets
+
+Target = Dataset | DataLoader | str
 
 
 class DiffusionOT(Callback):
@@ -65,8 +73,10 @@ class DiffusionOT(Callback):
 
     def __init__(
         self,
-        target: Dataset | DataLoader | str,
+        target: Target | list[Target] | dict[str, Target],
         *,
+        labelled_target: Target | None = None,
+        class_shares: Sequence[float] | Literal["source"] | dict[str, Any] | None = None,
         loss: AlignmentLoss | str | None = None,
         weight: float = 1.0,
         warmup: int = 0,
@@ -77,23 +87,24 @@ class DiffusionOT(Callback):
         target_forward: Callable[[Any, Any], Any] | None = None,
         score_rows: int = 2048,
     ) -> None:
-        if not isinstance(target, str):
-            check_target(target)
+        for data in (*by_name(target).values(), labelled_target):
+            if data is not None and not isinstance(data, str):
+                check_target(data)
+        if target is None:
+            raise TypeError("target= must be a DataLoader or a Dataset of unlabelled rows.")
+        if labelled_target is not None and target_forward is not None:
+            raise ValueError(
+                "labelled_target= trains through your training_step, which target_forward= says "
+                "must not run twice. Add those rows to the source instead."
+            )
         check_positive("weight", weight, or_zero=True)
         check_count("warmup", warmup, least=0)
         check_count("score_rows", score_rows, least=0)
         check_choice("forward", forward, ("auto", "joint", "separate"))
-        if isinstance(loss, str):
-            if (stages := find_preset(loss).stages) > 1:
-                rank_zero_warn(
-                    f"{loss!r} was published with {stages} stages, and the callback runs it in "
-                    "one stage. AlignedClassifier has two-stage training."
-                )
-            loss = AlignmentLoss.from_preset(loss)
-        if not isinstance(loss, AlignmentLoss | None):
-            raise TypeError(f"loss= must be an AlignmentLoss or a preset's name, not {loss!r}.")
         self.target = target
-        self.loss = AlignmentLoss() if loss is None else loss
+        self.labelled_target = labelled_target
+        self.class_shares = class_shares
+        self.loss = _as_loss(loss)
         self.weight = weight
         self.warmup = warmup
         self.features = features
@@ -102,14 +113,24 @@ class DiffusionOT(Callback):
         self.forward = forward
         self.target_forward = target_forward
         self.score_rows = score_rows
-        self.alignment: Alignment | None = None
+        self.alignments: dict[str, Alignment] = {}
         self._progress: Progress | None = None
         self._fit: Fit | None = None
+        self._settings()  # which checks the shares
+
+    @property
+    def alignment(self) -> Alignment | None:
+        """The latest step's plan, terms and features, detached: those of the first target."""
+        return next(iter(self.alignments.values()), None)
 
     @property
     def plan(self) -> Plan | None:
         """The latest step's plan."""
         return self.alignment.plan if self.alignment else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A plan that is still to be built is a function, which spawned ranks cannot be sent.
+        return vars(self) | {"alignments": {}, "_fit": None}
 
     def state_dict(self) -> dict[str, Any]:
         return self._progress.state_dict() if self._progress else {}
@@ -119,46 +140,61 @@ class DiffusionOT(Callback):
         if self._fit is not None:
             self._fit.resume(self._progress)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         self._close()
         _check_trainer(self, trainer, pl_module)
         if self._progress is None or trainer.global_step == 0:
-            self._progress = Progress(seed=trainer.strategy.broadcast(torch.initial_seed() % 2**32))
-        self._fit = Fit(self, trainer, self._progress)
+            self._progress = Progress(_seed(trainer))
+        self.alignments = {}
+        self._fit = Fit(trainer, self._settings(), self._progress, self, self.alignments)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _check_mesh(pl_module)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None:
-            self._fit.feed.begin_epoch()
+            self._fit.supply.begin_epoch()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is not None:
             self._fit.begin_batch()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
         if self._fit is not None:
             self._fit.protect_weights()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is not None:
             self._fit.end_batch()
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is not None and not trainer.sanity_checking:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:
             self._fit.log_scores()
+        elif self.score_rows:
+            seed = self._progress.seed if self._progress else _seed(trainer)
+            score_targets(trainer, self._settings(), seed)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        monitors = (str(getattr(callback, "monitor", "")) for callback in trainer.callbacks)
-        wanted = any(monitor.startswith("diffot/target_") for monitor in monitors)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitors = (str(getattr(callback, "monitor", "")) for callback in callbacks(trainer))
+        wanted = any(name.startswith("diffot/") and "/target_" in name for name in monitors)
         if self._fit is not None and wanted and not sum(trainer.num_val_batches):
             self._fit.log_scores()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.end()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -166,8 +202,58 @@ class DiffusionOT(Callback):
             self._fit.close()
         self._fit = None
 
+    def _settings(self) -> Settings:
+        targets, shares = by_name(self.target), self.class_shares
+        if not isinstance(shares, Mapping):
+            shares = dict.fromkeys(targets, shares)
+        elif unknown := shares.keys() - targets.keys():
+            raise ValueError(
+                f"class_shares= names {[*unknown]}, but the targets are {[*filter(None, targets)]}."
+                " Give one number for each class, or a dict of such lists by target."
+            )
+        losses = {name: _for_target(self.loss, shares.get(name), len(targets)) for name in targets}
+        hints = self.features, self.head, self.labels, self.forward, self.target_forward
+        return Settings(targets, losses, self.labelled_target, *hints, self.score_rows)
 
-def _check_trainer(callback: DiffusionOT, trainer: Any, module: Any) -> None:
+
+def _as_loss(loss: AlignmentLoss | str | None) -> AlignmentLoss:
+    if isinstance(loss, str):
+        if (stages := find_preset(loss).stages) > 1:
+            rank_zero_warn(
+                f"{loss!r} was published with {stages} stages, and the callback runs it in "
+                "one stage. AlignedClassifier has two-stage training."
+            )
+        return AlignmentLoss.from_preset(loss)
+    if not isinstance(loss, AlignmentLoss | None):
+        raise TypeError(f"loss= must be an AlignmentLoss or a preset's name, not {loss!r}.")
+    return AlignmentLoss() if loss is None else loss
+
+
+def _for_target(loss: AlignmentLoss, shares: Any, targets: int) -> AlignmentLoss:
+    """The user's own loss where it can be, so that they can change its weights during a fit."""
+    if shares is None and targets == 1:
+        return loss
+    loss = copy(loss)
+    loss.solver = copy(loss.solver)  # which learns from its last problem
+    if shares is not None:
+        loss.class_shares = shares
+    return loss
+
+
+def _seed(trainer: Trainer) -> int:
+    return trainer.strategy.broadcast(torch.initial_seed() % 2**32)
+
+
+def _check_mesh(module: LightningModule) -> None:
+    mesh = getattr(module, "device_mesh", None)
+    if mesh is not None and mesh["tensor_parallel"].size() > 1:
+        raise ValueError(
+            "DiffusionOT gives every rank its own target rows, which tensor parallelism cannot "
+            "use. Set tensor_parallel_size=1, or add AlignmentLoss(group=...) to your own loss."
+        )
+
+
+def _check_trainer(callback: DiffusionOT, trainer: Trainer, module: LightningModule) -> None:
     """Refuse the set-ups in which the added loss is known to be wrong."""
     if not module.automatic_optimization:
         raise ValueError(

@@ -5,236 +5,193 @@ autocast, and before accumulation and loss scaling. The module is wrapped only w
 so that it can be copied, averaged or saved between steps.
 """
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
 
-from diffot_lightning._tensors import at_least_float32
-from diffot_lightning.training.base.batches import count_rows
-from diffot_lightning.training.base.internals import logging_step
-from diffot_lightning.training.base.patching import kept_randomness, shadowed
+from diffot_lightning.training.base import internals
+from diffot_lightning.training.base.patching import shadowed
+from diffot_lightning.training.first_step import FirstStep
+from diffot_lightning.training.guard import Guard
 from diffot_lightning.training.loss import Alignment
-from diffot_lightning.training.loss.domains import Domains
-from diffot_lightning.training.loss.label_losses import LabelLoss
-from diffot_lightning.training.monitors.health import Health
-from diffot_lightning.training.monitors.scores import target_scores
+from diffot_lightning.training.monitors import checks
+from diffot_lightning.training.monitors.report import Report
+from diffot_lightning.training.monitors.sampled import log_scores
 from diffot_lightning.training.progress import Progress
-from diffot_lightning.training.replay.discovery import Hints, resolve
-from diffot_lightning.training.replay.passes import Passes, Readings, loss_of
-from diffot_lightning.training.target.dressing import Dresser
-from diffot_lightning.training.target.feed import Feed
+from diffot_lightning.training.replay.passes import Passes, Run
+from diffot_lightning.training.replay.stage import Step, without_reentry
+from diffot_lightning.training.settings import Settings
+from diffot_lightning.training.step import Drawn, aligned_step, draw
+from diffot_lightning.training.target.supply import Supply
 
-if TYPE_CHECKING:
-    from diffot_lightning.training.callback import DiffusionOT
+
+class Dials(Protocol):
+    """The settings that are read afresh at each step, so that users can schedule them."""
+
+    weight: float
+    warmup: int
 
 
 class Fit:
-    """Holds the trainer's two patches from construction until :meth:`close`."""
+    """Holds the trainer's patches from construction until :meth:`close`.
 
-    def __init__(self, callback: "DiffusionOT", trainer: Any, progress: Progress) -> None:
-        self.callback = callback
-        self.trainer = trainer
+    It keeps each target's latest alignment in ``alignments``.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        progress: Progress,
+        dials: Dials,
+        alignments: dict[str, Alignment],
+    ) -> None:
+        self.trainer, self.settings, self.progress = trainer, settings, progress
+        self.dials, self.alignments = dials, alignments
         self.module = trainer.lightning_module
-        self.progress = progress
-        self.feed = Feed(trainer, callback.target)
-        self.dresser = Dresser(trainer)
-        self.health = Health()
-        self._passes: Passes | None = None
-        self._task: LabelLoss | None = None
+        self.supply = Supply(trainer, settings.targets, settings.labelled_target)
+        self.guard, self.report = Guard(), Report(trainer, settings.losses)
+        self.passes: Passes | None = None
+        self._first: FirstStep | None = None
+        self._listening = False
         self._arguments: tuple[Any, ...] = ()  # of the latest step, after its batch
-        self._fresh_batch = True
-        self._drawn: Any = None
-        self._recent: Domains | None = None
-        self._step_before = 0
-        self._metrics: dict[str, Tensor] = {}
-        self._statistics: list[tuple[Tensor, Tensor]] = []
-        self._bad_batch = self._bad_gradients = False
+        self._weight, self._warming, self._step_before = 0.0, False, 0
+        self._drawn: Drawn | None = None
+        self._finite: torch.Tensor | None = None
+        self._unchecked = not internals.thaws_layers(trainer)
 
         strategy, precision = trainer.strategy, trainer.precision_plugin
         self._patches = ExitStack()
         for owner, name, wrapper in (
-            (strategy, "training_step", self._strategy_step),
             (precision, "convert_input", self._convert_input),
+            (strategy, "batch_to_device", self._batch_to_device),
+            (strategy, "training_step", self._strategy_step),
         ):
             patch = shadowed(owner, name, partial(wrapper, getattr(owner, name)))
             self._patches.enter_context(patch)
 
     def close(self) -> None:
         """Unpatch the trainer, and stop the target's workers."""
+        self._stop_listening(None)
         self._patches.close()
-        self.feed.rewind()
+        self.supply.rewind()
 
     def resume(self, progress: Progress) -> None:
         """Carry on from a checkpoint's progress."""
         self.progress = progress
-        self.feed.rewind()
-
-    @property
-    def passes(self) -> Passes:
-        # Built at the first step, because strategies replace submodules after setup.
-        if self._passes is None:
-            callback, module = self.callback, self.module
-            mesh = getattr(module, "device_mesh", None)
-            if mesh is not None and mesh["tensor_parallel"].size() > 1:
-                raise ValueError(
-                    "DiffusionOT gives every rank its own target rows, which tensor parallelism "
-                    "cannot use. Set tensor_parallel_size=1, or add AlignmentLoss(group=...) to "
-                    "your loss yourself."
-                )
-            features = resolve(module, callback.features, "features")
-            hints = Hints(features, resolve(module, callback.head, "head"), callback.labels)
-            self._passes = Passes(
-                module, hints, callback.forward, callback.target_forward, callback.weight > 0
-            )
-        return self._passes
+        self.supply.rewind()
 
     def begin_batch(self) -> None:
-        """A training batch may run the step many times, as under LBFGS, on one target batch."""
-        self._fresh_batch = True
-        self._step_before = self.trainer.global_step
-
-    def end_batch(self) -> None:
-        """Count the step, and take back what a non-finite batch did to the running statistics."""
-        self.progress.steps += self.trainer.global_step - self._step_before
-        if self._bad_batch:
-            self.progress.nonfinite_steps += 1
-            for buffer, before in self._statistics:
-                buffer.copy_(before)
-        if self.trainer.global_step > self._step_before:
-            self._bad_gradients = False
-            if self._metrics and (step := logging_step(self.trainer)) is not None:
-                for logger in self.trainer.loggers:
-                    logger.log_metrics({k: float(v) for k, v in self._metrics.items()}, step)
-        self._bad_batch = False
+        """Forget the last batch's draw."""
+        self._step_before, self._drawn, self._finite = self.trainer.global_step, None, None
 
     def protect_weights(self) -> None:
-        """Zero the gradients that a non-finite row reached, through batch norm or all-reduce."""
-        if self._bad_gradients:
-            for parameter in self.module.parameters():
-                if parameter.grad is not None and not parameter.grad.is_sparse:
-                    parameter.grad.nan_to_num_(0, 0, 0)
+        """Keep a non-finite row from the weights. A gradient scaler must see it, and does this."""
+        if getattr(self.trainer.precision_plugin, "scaler", None) is None:
+            self.guard.protect_weights(self.module)
+
+    def end_batch(self) -> None:
+        """Count the step, take back what a non-finite batch did, and log."""
+        steps = self.trainer.global_step - self._step_before
+        self.progress.steps += steps
+        self.guard.end_batch(self._finite, stepped=bool(steps))
+        if self._finite is not None:
+            self.progress.nonfinite_steps = self.progress.nonfinite_steps + ~self._finite
+            self.report.take(self.alignments, self.progress.nonfinite_steps)
+        if steps:
+            self.report.log()
+
+    def end(self) -> None:
+        """Say so if the loss never acted."""
+        if self.dials.weight and not getattr(self.trainer, "fast_dev_run", False):
+            self.report.conclude(self.dials.warmup if self._warming else 0)
+
+    def log_scores(self) -> None:
+        """Score a fixed sample of each target, as the module would predict it now."""
+        if self.passes is not None and not self.trainer.sanity_checking:
+            step = partial(_bound, self.module.training_step, self._arguments)
+            rows, seed = self.settings.score_rows, self.progress.seed
+            log_scores(self.trainer, self.passes, step, self.supply, seed, rows)
 
     def _convert_input(self, convert: Any, batch: Any) -> Any:
-        self.dresser.overhear(batch)
+        if self.passes is None and self.trainer.training:
+            self._first = FirstStep(self.trainer, self.settings, self.supply, batch)
+            self._listening = True
         return convert(batch)
 
+    def _batch_to_device(self, move: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = move(*args, **kwargs)
+        self._stop_listening(batch)
+        return batch
+
+    def _stop_listening(self, batch: Any) -> None:
+        if self._listening and self._first is not None:
+            self._listening = False
+            self._first.transferred(batch)
+
     def _strategy_step(self, run: Any, batch: Any, *arguments: Any) -> Any:
-        warming = self.progress.steps < self.callback.warmup
-        if warming and self.passes.ready:
+        self._arguments, self._warming = arguments, self.progress.steps < self.dials.warmup
+        self._weight = 0.0 if self._warming else self.dials.weight
+        if self._warming and self.passes is not None:
             return run(batch, *arguments)
-        if self._fresh_batch:
-            self._fresh_batch, self._arguments = False, arguments
-            self.dresser.pair_with(batch)
-            self.feed.rows = count_rows(self.dresser.loaded)
-            self._drawn, position = self.feed.draw(self.progress.seed, self.progress.position)
-            if warming:
-                self.feed.rewind()
+        step = partial(self._module_step, self.module.training_step)
+        with shadowed(self.module, "training_step", step), without_reentry():
+            return run(batch, *arguments)
+
+    def _module_step(self, own_step: Any, batch: Any, *arguments: Any) -> Any:
+        step = partial(_bound, own_step, arguments)
+        if self.passes is None:
+            batch = self._set_up(step, batch)
+        if self.passes is None or self._warming:
+            return batch.output if isinstance(batch, Run) else step(batch)
+        drawn, losses = self._draw(self.passes), self.settings.losses
+        outcome = aligned_step(step, batch, drawn, self.passes, losses, self._weight)
+        if outcome.readings is None:
+            return outcome.output
+
+        if self._unchecked and self._weight:
+            self._unchecked = False
+            checks.check_trainable(outcome.readings)
+        self.alignments.update(outcome.alignments)
+        for name, alignment in self.alignments.items():
+            self.progress.of(name).memory = alignment.recent
+            finite = torch.as_tensor(alignment.finite)
+            self._finite = finite if self._finite is None else self._finite & finite
+        if self._weight and self._finite is not None:
+            self.guard.note(self._finite)
+        return outcome.output
+
+    def _draw(self, passes: Passes) -> Drawn:
+        if self._drawn is None:
+            self._drawn = draw(self.supply, self.progress, self.trainer.global_rank)
+            self.guard.begin_batch(passes.norms.active if self._weight else [])
+        return self._drawn
+
+    def _set_up(self, step: Step, batch: Any) -> Any:
+        """Probe the first batch. Return it or, if the probe made the step's real run, that."""
+        first, self._first = self._first, None
+        if first is None:  # an earlier run of the step skipped this batch
+            return batch
+        run, real = first.follow(step, batch, rehearse=not self._weight)
+        if (passes := first.examine(step, run)) is not None:
+            if passes.wiring.measured is not None:  # a resumed run keeps the scale that it had
+                self.progress.scale = self.progress.scale or passes.wiring.measured
+                passes.wiring = replace(passes.wiring, measured=self.progress.scale)
+            if self._warming:
+                seed = self.progress.seed
+                targets = {n: next(self.supply.sample(n, seed, 1)) for n in self.settings.targets}
             else:
-                self.progress.position = position
-            self._recent = self.progress.recent
-            self._statistics = self.passes.running_statistics()
-        step = partial(self._module_step, self.module.training_step, warming)
-        with shadowed(self.module, "training_step", step):
-            return run(batch, *arguments)
+                targets = self._draw(passes).guests.targets
+            first.try_targets(step, passes, targets, run)
+            rank_zero_info(f"DiffusionOT aligns {passes.describe()}.")
+            self.passes = passes
+        return run if real else batch
 
-    def _module_step(self, own_step: Any, warming: bool, batch: Any, *arguments: Any) -> Any:
-        callback, first = self.callback, not self.passes.ready
-        # The first step of a warm-up rehearses the target, so that a mistake shows now.
-        output, readings = self.passes.run(
-            lambda batch: own_step(batch, *arguments),
-            batch,
-            cache(lambda: self.dresser.prepare(self._drawn, self.passes.wiring)),
-            rehearse=warming or (callback.weight == 0 and callback.forward == "auto"),
-        )
-        if readings is None:
-            return output
-        alignment = self._align(readings)
-        if first:
-            rank_zero_info(self.passes.describe())
-            if alignment.plan is not None and not alignment.loss.requires_grad:
-                raise RuntimeError(
-                    "Nothing trainable leads to the aligned features, so the alignment could "
-                    "change nothing. Name a layer after a trainable one with features=."
-                )
-        if warming:
-            return output
 
-        self.progress.recent = alignment.recent
-        self._report(alignment)
-        if not callback.weight:
-            return output
-        total = loss_of(output) + callback.weight * alignment.loss  # type: ignore[operator]
-        return {**output, "loss": total} if isinstance(output, Mapping) else total
-
-    def _align(self, readings: Readings) -> Alignment:
-        alignment = self.callback.loss.align(
-            readings.source_features,
-            readings.source_labels,
-            readings.target_features,
-            readings.target_logits,
-            source_logits=readings.source_logits,
-            task=readings.task,
-            recent=self._recent,
-        )
-        self._task = alignment.domains.task
-        if not alignment.finite:
-            self._bad_batch = self._bad_gradients = True
-        return alignment
-
-    def _report(self, alignment: Alignment) -> None:
-        self.callback.alignment = replace(alignment, loss=alignment.loss.detach())
-        if self.trainer.is_global_zero:
-            self.health.observe(alignment)
-        plan = alignment.plan
-        values = {
-            "loss": alignment.loss.detach(),
-            "feature_term": alignment.feature_term,
-            "label_term": alignment.label_term,
-            "mass": plan.mass if plan else 0,
-            "converged": plan.converged if plan else False,
-            "iterations": plan.iterations if plan else 0,
-            "residual": plan.residual if plan else 0,
-            "group_size": alignment.ranks,
-            "nonfinite_steps": self.progress.nonfinite_steps + self._bad_batch,
-        }
-        # As LearningRateMonitor does it: ten calls of ``log`` would cost more than the transport.
-        self._metrics = {
-            f"diffot/{name}": torch.as_tensor(value, dtype=torch.float32)
-            for name, value in values.items()
-        }
-        self.trainer.callback_metrics.update(self._metrics)
-        self.trainer.logged_metrics.update(self._metrics)
-
-    @torch.no_grad()
-    def log_scores(self) -> None:
-        """Score a fixed sample of the target, as the module would predict it now."""
-        if self._task is None or not self.callback.score_rows:
-            return
-        passes, parts = self.passes, []
-        with ExitStack() as stack:
-            stack.enter_context(kept_randomness(self.module.device))
-            for module in self.module.modules():
-                stack.enter_context(shadowed(module, "training", False))
-            for drawn in self.feed.sample(self.progress.seed, self.callback.score_rows):
-                batch = self.dresser.prepare(drawn, passes.wiring)
-                with self.trainer.precision_plugin.val_step_context():
-                    outputs = passes.read_target(self._plain_step, batch)
-                parts.append([at_least_float32(t).cpu() for t in outputs if t is not None])
-        if self.trainer.world_size > 1:
-            everyone: list[Any] = [None] * self.trainer.world_size
-            dist.all_gather_object(everyone, parts)
-            parts = [part for step in zip(*everyone, strict=True) for part in step]
-        features, predictions = map(torch.cat, zip(*parts, strict=True))
-        if (probabilities := self._task.probabilities(predictions)) is not None:
-            for name, score in target_scores(features, probabilities).items():
-                self.module.log(f"diffot/target_{name}", score, batch_size=1, sync_dist=True)
-
-    def _plain_step(self, batch: Any) -> Any:
-        return self.module.training_step(batch, *self._arguments)
+def _bound(step: Any, arguments: tuple[Any, ...], batch: Any) -> Any:
+    return step(batch, *arguments)

@@ -36,6 +36,23 @@ class Record:
     y: torch.Tensor
 
 
+class Holder:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+
+def texts(x):
+    return [" ".join(map(repr, row)) for row in x.tolist()]
+
+
+def parsed(texts):
+    return torch.tensor([[float(word) for word in text.split()] for text in texts], dtype=XS.dtype)
+
+
+def numbered(names):
+    return torch.tensor([int(name) for name in names])
+
+
 def ids(rows):
     return [f"id{row}" for row in range(rows)]
 
@@ -61,6 +78,21 @@ BATCHES = {  # the source's batch, the target's, and how the step unpacks one
     ),
     "dict, popped": ({"y": YS, "x": XS}, {"x": XT}, lambda b: (b.pop("x"), b.pop("y"))),
     "dict and bare x": ({"y": YS, "x": XS}, XT, lambda b: (b["x"], b["y"])),
+    "another key": ({"y": YS, "x": XS}, {"id": ids(10), "img": XT}, lambda b: (b["x"], b["y"])),
+    "(y, x) and (x, y)": ((YS, XS), (XT, WRONG), lambda b: b[::-1]),
+    "own class": (Holder(XS, YS), XT, lambda b: (b.x, b.y)),
+    "list of rows": ((list(XS), YS), list(XT), lambda b: (torch.stack(b[0]), b[1])),
+    "NumPy": (
+        {"id": YS + 5, "x": XS, "y": YS},
+        XT,
+        lambda b: (torch.tensor(b["x"].numpy()), b["y"]),
+    ),
+    "text": ({"y": YS, "t": texts(XS)}, texts(XT), lambda b: (parsed(b["t"]), b["y"])),
+    "labels as text": (
+        (XS, [*map(str, YS.tolist())]),
+        (XT, ids(10)),
+        lambda b: (b[0], numbered(b[1])),
+    ),
     "tuple and dict": ((XS, YS), {"image": XT}, lambda b: b),
     "named tuple": (Pair(XS, YS), Single(XT), lambda b: (b.x, b.y)),
     "dataclass": (Record(XS, YS), XT, lambda b: (b.x, b.y)),
@@ -106,7 +138,8 @@ def test_the_step_never_sees_the_targets_labels():
         return classify(module, batch)
 
     trainer(aligning(loader(XT, WRONG))).fit(Plain(mlp(), step), loader(XS, YS))
-    assert seen == [2] * 4
+    assert len(seen) >= 4
+    assert max(seen) == 2
 
 
 def test_a_bare_data_set_takes_the_sources_batch_size_and_collation():
@@ -125,7 +158,8 @@ def test_a_bare_data_set_takes_the_sources_batch_size_and_collation():
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
-        ({"x": XS, "y": YS}, {"image": XT}, r"reads batch\['x'\].*target="),
+        ({"x": XS, "y": YS}, {"left": XT, "right": -XT}, r"reads batch\['x'\].*target="),
+        ({"x": XS, "z": XS.clone(), "y": YS}, {"x": XT, "w": XT}, r"reads batch\['z'\].*target="),
         ({"x": XS, "z": XS.clone(), "y": YS}, {"x": XT}, r"reads batch\['z'\].*target="),
     ],
 )

@@ -193,7 +193,7 @@ def test_an_auxiliary_head_scored_first_is_not_taken_for_the_head():
     check(net, step, SOURCE, TARGET, total)
 
 
-def test_a_cosine_classifier_that_is_no_module_needs_its_features_named():
+def test_a_cosine_classifier_that_is_no_module():
     def logits(net, x):
         return 4 * F.linear(F.normalize(net.body(x)), F.normalize(net.head.weight))
 
@@ -204,8 +204,7 @@ def test_a_cosine_classifier_that_is_no_module_needs_its_features_named():
         alignment = class_term(net.body(XS), YS, net.body(XT), logits(net, XT))
         return F.cross_entropy(logits(net, XS), YS) + alignment
 
-    with pytest.raises(RuntimeError, match="features="):
-        trainer(aligning(TARGET)).fit(Plain(mlp(), step), SOURCE)
+    check(mlp(), step, SOURCE, TARGET, total)
     check(mlp(), step, SOURCE, TARGET, total, features="net.body")
 
 
@@ -250,7 +249,8 @@ def checkpointed(part, reentrant):
     return step
 
 
-@pytest.mark.parametrize(("part", "reentrant"), [("whole", False), ("body", False), ("body", True)])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("part", ["whole", "body"])
 def test_activation_checkpointing(part, reentrant):
     step = checkpointed(part, reentrant)
     check(mlp(), step, SOURCE, TARGET, lambda net: by_hand(net, XS, YS, XT))
@@ -259,7 +259,6 @@ def test_activation_checkpointing(part, reentrant):
 @pytest.mark.parametrize(
     ("norm", "part", "reentrant", "fix"),
     [
-        (False, "whole", True, "use_reentrant=False"),
         (True, "body", True, "forward='separate'"),
         (True, "whole", False, "forward='separate'"),
     ],

@@ -74,7 +74,8 @@ def test_a_resume_mid_epoch_continues_the_target(tmp_path):
         saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
         run = trainer(callback, saving, max_steps=steps)
         run.fit(module, loader(XS, YS, batch_size=4), **arguments)
-        return [x for x in seen if len(x) == 5]
+        rows = (x for x in seen if len(x) == 5 and not torch.isin(x, XS).any())
+        return torch.stack(list(rows)).unique_consecutive(dim=0)  # a batch may be replayed twice
 
     unbroken = targets(6)
     torch.testing.assert_close(targets(6, ckpt_path=tmp_path / "step=2.ckpt"), unbroken[2:])
@@ -106,6 +107,8 @@ def test_state_of_version_one_loads_and_a_later_version_is_refused():
     state |= {"target_passes": 2, "target_offset": 10, "recent": None}
     callback = DiffusionOT(loader(XT))
     callback.load_state_dict(state)
-    assert callback.state_dict() == state
+    found = callback.state_dict()
+    assert [found[key] for key in ("version", "seed", "steps", "nonfinite_steps")] == [2, 3, 40, 1]
+    assert found["targets"] == {"": {"passes": 2, "offset": 10, "memory": None}}
     with pytest.raises(ValueError, match="Upgrade"):
-        callback.load_state_dict(state | {"version": 2})
+        callback.load_state_dict(state | {"version": 3})

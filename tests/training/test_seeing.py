@@ -67,8 +67,8 @@ def watch(change):
     batch = simulated_batch(100, 16, seed=0)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for alignment in (loss.align(*batch), loss.align(*change(*batch))):
-            for _ in range(100):
-                health.observe(alignment)
+            for step in range(100):
+                health.observe(alignment, step)
     return [str(item.message) for item in caught if item.category is AlignmentWarning]
 
 

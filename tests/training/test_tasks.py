@@ -96,20 +96,16 @@ def hand_written(module, batch):
     return -module.net(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean()
 
 
-def test_a_hand_written_loss_asks_for_the_head():
-    with pytest.raises(RuntimeError, match="head="):
-        trainer(aligning(loader(XT))).fit(Plain(mlp(), hand_written), loader(XS, YS))
-
-
+@pytest.mark.parametrize("head", [None, "net.head"])
 @pytest.mark.parametrize("labels", [None, 1, -1, lambda batch: batch[1]])
-def test_a_hand_written_loss_works_once_the_head_is_named(labels):
+def test_a_hand_written_loss_works_with_or_without_hints(labels, head):
     def total(net):
         return F.cross_entropy(net(XS), YS) + class_term(net.body(XS), YS, net.body(XT), net(XT))
 
-    check(mlp(), hand_written, loader(XS, YS), loader(XT), total, head="net.head", labels=labels)
+    check(mlp(), hand_written, loader(XS, YS), loader(XT), total, head=head, labels=labels)
 
 
-def test_hand_written_regression_must_name_its_task():
+def test_hand_written_regression():
     def step(module, batch):
         return (module.net(batch[0]) - batch[1]).square().mean()
 
@@ -118,8 +114,7 @@ def test_hand_written_regression_must_name_its_task():
         return F.mse_loss(net(XS), XS[:, :1]) + term(net.body(XS), None, net.body(XT), misfit)
 
     source = loader(XS, XS[:, :1])
-    with pytest.raises(ValueError, match="label_loss="):
-        trainer(aligning(loader(XT), head="net.head")).fit(Plain(mlp(1), step), source)
+    check(mlp(1), step, source, loader(XT), total)
     loss = exact_loss(label_loss=SquaredError())
     check(mlp(1), step, source, loader(XT), total, head="net.head", loss=loss)
 
@@ -131,7 +126,7 @@ def test_labels_can_be_switched_off():
     check(mlp(), hand_written, loader(XS, YS), loader(XT), total, head="net.head", labels=False)
 
 
-def test_segmentation_aligns_pooled_features():
+def test_named_features_of_a_segmenter_are_pooled():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 3, 1)).double()
     xs, _, xt = domains((2, 4, 4))
@@ -144,8 +139,6 @@ def test_segmentation_aligns_pooled_features():
         source, target = (net[:2](x).mean((2, 3)) for x in (xs, xt))
         return F.cross_entropy(net(xs), masks) + term(source, None, target)
 
-    with pytest.raises(RuntimeError, match="features="):
-        trainer(aligning(loader(xt))).fit(Plain(net, step), loader(xs, masks))
     check(net, step, loader(xs, masks), loader(xt), total, features="net.1")
 
 

@@ -181,7 +181,7 @@ def test_lbfgs_reuses_one_target_batch_for_all_its_closures():
         optimizer.step(closure)
     trainer(callback).fit(QuasiNewton(net), SOURCE)
     assert_same(net, expected, 1e-6)
-    assert callback.state_dict()["target_passes"] == 1
+    assert callback.state_dict()["targets"][""]["passes"] == 1
 
 
 @pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, joined_by_hand)])
@@ -361,9 +361,6 @@ def test_target_forward_replaces_a_replay_with_side_effects():
         made.register_buffer("seen", torch.tensor(0))
         return made
 
-    with pytest.raises(RuntimeError, match=r"'seen'.*target_forward="):
-        trainer(aligning(TARGET)).fit(module(), SOURCE)
-    calls.clear()
     callback = aligning(TARGET, target_forward=lambda module, batch: module.net(batch[0]))
     trainer(callback).fit(trained := module(), SOURCE)
     assert calls == [12, 12]

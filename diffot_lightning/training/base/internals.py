@@ -4,6 +4,13 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
+from lightning.pytorch import Trainer
+
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
 
 if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
     Callback = lightning.pytorch.Callback
@@ -14,14 +21,55 @@ else:
         """A callback that the Trainers of both of Lightning's packages accept."""
 
 
-def to_device(trainer: Any, batch: Any) -> Any:
+def to_device(trainer: Trainer, batch: Any) -> Any:
     """Take a batch through the casts and transfer hooks that a training batch goes through."""
-    batch = trainer.precision_plugin.convert_input(batch)
+    precision = trainer.precision_plugin
+    batch = type(precision).convert_input(precision, batch)  # past the callback's own patch
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
-def logging_step(trainer: Any) -> int | None:
+def datamodule(trainer: Trainer) -> Any:
+    """The trainer's datamodule, or None."""
+    return getattr(trainer, "datamodule", None)
+
+
+def callbacks(trainer: Trainer) -> list[Any]:
+    """The trainer's callbacks."""
+    return getattr(trainer, "callbacks", [])
+
+
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    """Whether any of the user's code runs in :func:`to_device`."""
+    selector = trainer._data_connector._datahook_selector
+    assert selector is not None
+    hooks = [getattr(selector.get_instance(name), name) for name in _TRANSFER_HOOKS]
+    return not all(getattr(hook, "__qualname__", "").startswith("DataHooks.") for hook in hooks)
+
+
+def batch_start_owners(trainer: Trainer) -> list[Any]:
+    """The user's own callbacks that have an ``on_train_batch_start``, and then their module."""
+    packages = ("lightning", "pytorch_lightning", "diffot_lightning")
+    owners = [*callbacks(trainer), trainer.lightning_module]
+    return [o for o in owners if o.on_train_batch_start.__module__.split(".")[0] not in packages]
+
+
+def to_step(trainer: Trainer, owners: list[Any], batch: Any) -> Any:
+    """:func:`to_device`, and then the ``on_train_batch_start`` of each of ``owners``."""
+    batch, module = to_device(trainer, batch), trainer.lightning_module
+    index = trainer.fit_loop.epoch_loop.batch_idx
+    for owner in owners:
+        owner.on_train_batch_start(*(() if owner is module else (trainer, module)), batch, index)
+    return batch
+
+
+def thaws_layers(trainer: Trainer) -> bool:
+    """Whether a callback will unfreeze layers later in the fit."""
+    kinds = (kind for callback in callbacks(trainer) for kind in type(callback).__mro__)
+    return any(kind.__name__ == "BaseFinetuning" for kind in kinds)
+
+
+def logging_step(trainer: Trainer) -> int | None:
     """The step under which loggers file this batch, or None if ``log_every_n_steps`` skips it."""
     due = trainer._logger_connector.should_update_logs
     return trainer.fit_loop.epoch_loop._batches_that_stepped if due else None

@@ -49,32 +49,6 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
     return shadowed(module, "forward", MethodType(routed, module))
 
 
-@contextmanager
-def kept_attributes(owner: Any) -> Iterator[None]:
-    """Undo assignments to an object's attributes, and appends to its lists."""
-    before = dict(vars(owner))
-    lengths = [(value, len(value)) for value in before.values() if isinstance(value, list)]
-    try:
-        yield
-    finally:
-        vars(owner).clear()
-        vars(owner).update(before)
-        for values, length in lengths:
-            del values[length:]
-
-
-@contextmanager
-def kept_buffers(module: nn.Module) -> Iterator[None]:
-    """Undo changes to a module's buffers. Nothing run inside can be backpropagated after."""
-    before = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for buffer, values in before:
-                buffer.copy_(values)
-
-
 class RandomState:
     """A snapshot of the generators of Python, NumPy, torch and one device."""
 

@@ -5,8 +5,10 @@ time, and then fails on one domain or the other. So both domains share statistic
 joined batch where it can be joined, and the source's where it cannot.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffot_lightning._torch import BatchNorm
-from diffot_lightning.training.base import batches
-from diffot_lightning.training.base.patching import (
-    RandomState,
-    Stop,
-    around,
-    kept_randomness,
-    shadowed,
-)
-from diffot_lightning.training.replay.lineage import Lineage, Visit
+from diffot_lightning.training.base.patching import around, shadowed
+from diffot_lightning.training.replay.junction import Junction
 from diffot_lightning.training.replay.trace import Trace
 
 
@@ -32,132 +27,84 @@ def tracks_statistics(module: nn.Module) -> bool:
     return isinstance(module, BatchNorm) and module.training and module.track_running_stats
 
 
-def norm_visits(lineage: Lineage, read: list[Visit]) -> list[Visit]:
-    """The batch norms that ran before the features and the predictions were ready."""
-    end = max(visit.end or 0 for visit in read)
-    return [v for v in lineage.visits if v.start < end and isinstance(v.module, BatchNorm)]
+def norms_in(module: nn.Module) -> list[nn.Module]:
+    """Every batch norm."""
+    return [part for part in module.modules() if isinstance(part, BatchNorm)]
 
 
-def find_junction(lineage: Lineage, read: list[Visit]) -> nn.Module | None:
-    """The smallest module that holds every batch norm, if two batches can share a call of it.
-
-    Joining and parting the batches at one module keeps target rows from the rest of the step.
-    """
-    norms = [visit for visit in norm_visits(lineage, read) if visit.module.training]
-    norms = norms or norm_visits(lineage, read) or [max(read, key=lambda visit: visit.end or 0)]
-    holders = [v for v in lineage.visits if _holds(v, norms[0]) and _holds(v, norms[-1])]
-    junction = None
-    for visit in reversed(holders):
-        # A Sequential is as safe as its parts, and joining earlier spares a second replay of them.
-        if junction is not None and type(visit.module) is not nn.Sequential:
-            break
-        if not _joinable(lineage, visit, read[0].output_shape[0]):
-            break
-        junction = visit.module
-    return junction
+@contextmanager
+def untracked(norms: Iterable[nn.Module]) -> Iterator[None]:
+    """Let each norm use the batch's own statistics, and leave its running ones alone."""
+    with ExitStack() as stack:
+        for norm in filter(tracks_statistics, norms):
+            stack.enter_context(around(norm, partial(_by_itself, tracked=False)))
+        yield
 
 
-def _holds(outer: Visit, inner: Visit) -> bool:
-    return outer.start <= inner.start and (outer.end is None or outer.end > inner.start)
+def _by_itself(norm: nn.Module, forward: Any, args: Any, kwargs: Any, tracked: bool = True) -> Any:
+    """One domain's call. A single value has no variance, so it takes the running statistics."""
+    single = args[0].numel() == args[0].shape[1] and not isinstance(norm, nn.SyncBatchNorm)
+    if tracked and not single:
+        return forward(*args, **kwargs)
+    with shadowed(norm, "training" if single else "track_running_stats", False):
+        return forward(*args, **kwargs)
 
 
-def _joinable(lineage: Lineage, visit: Visit, rows: int) -> bool:
-    inside = [other for other in lineage.visits if _holds(visit, other)]
-    hooked = any(other.module._forward_hooks for other in inside[1:] if not _sharded(other.module))
-    return (
-        visit.end is not None
-        and visit.number == 0
-        and not visit.in_checkpoint
-        and set(visit.rows) == {rows}
-        and not hooked
-        and not any(other.stashes for other in inside)
-    )
+@dataclass(frozen=True)
+class Norms:
+    """The batch norms that both domains pass through, and whether they share statistics."""
 
-
-def _sharded(module: nn.Module) -> bool:
-    return hasattr(module, "unshard")  # FSDP2's own hooks read no activations
-
-
-class Junction:
-    """One step's shared call of a module: first collect, then join, then resume."""
-
-    def __init__(
-        self, module: nn.Module, device: torch.device, source: Trace, target: Trace
-    ) -> None:
-        self.module, self.device = module, device
-        self.source, self.target = source, target
-        self._randomness = RandomState(device)
-        self._inputs: Any = None
-        self._output: Any = None
-        self._called = False
+    layers: list[nn.Module]
+    #: The module's other batch norms, which only the source may change.
+    others: list[nn.Module]
+    shared: bool
 
     @property
-    def joined(self) -> bool:
-        return self._output is not None
-
-    def collecting(self) -> Any:
-        """In the target's replay: keep the module's input, and stop there."""
-
-        def collect(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-            # One bad target row would spread through the statistics to the source's loss.
-            if all(tensor.isfinite().all() for _, tensor in batches.tensors((args, kwargs))):
-                self._inputs = args, kwargs
-            raise Stop
-
-        return around(self.module, collect)
-
-    def joining(self) -> Any:
-        """In the source's step: run both batches, and return the source's rows."""
-        return around(self.module, self._join)
+    def active(self) -> list[nn.Module]:
+        return [norm for norm in self.layers if tracks_statistics(norm)]
 
     @contextmanager
-    def resuming(self, norms: Sequence[nn.Module]) -> Iterator[None]:
-        """In the target's second replay: return the target's rows, whose norms have now run."""
-        outputs = [self._output]
-        for norm in norms:
-            self.source.calls[norm] = self.source.calls[norm][len(self.target.calls[norm]) :]
-
-        def resume(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-            return outputs.pop() if outputs else forward(*args, **kwargs)
-
-        with kept_randomness(self.device), around(self.module, resume):
-            # Repeat the first replay's draws, so that both see the same sample.
-            self._randomness.restore()
+    def for_source(self, junction: Junction | None) -> Iterator[None]:
+        """In the source's step, where a joined call may hold other batches too."""
+        with ExitStack() as stack:
+            for norm in self.active if junction and not self.shared else ():
+                assert junction is not None
+                stack.enter_context(around(norm, partial(_each_by_itself, junction)))
             yield
 
-    def _join(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        ours, theirs = dict(batches.tensors((args, kwargs))), dict(batches.tensors(self._inputs))
-        first, self._called = not self._called, True
-        if not first or not ours or _row_shapes(ours) != _row_shapes(theirs):
-            return forward(*args, **kwargs)
-
-        rows, extra = len(next(iter(ours.values()))), len(next(iter(theirs.values())))
-        marks = {layer: len(calls) for layer, calls in self.source.calls.items()}
-        args, kwargs = batches.mapped((args, kwargs), lambda p, t: torch.cat([t, theirs[p]]))
-        output = forward(*args, **kwargs)
-        if any(t.shape[:1] != (rows + extra,) for _, t in batches.tensors(output)):
-            raise RuntimeError(
-                f"{type(module).__name__} does not return a row for each row that it is given, so "
-                "the two domains cannot share it. Pass forward='separate'."
-            )
-        self.source.hand_over(self.target, marks, rows)
-        # Copies, because autograd forbids changing one view of a tensor while using another.
-        self._output = batches.mapped(output, lambda _, t: t[rows:].clone())
-        return batches.mapped(output, lambda _, t: t[:rows])
+    @contextmanager
+    def for_target(self, source: Trace, joined: bool) -> Iterator[None]:
+        """In a replay, for the norms that no joined call has taken it through."""
+        with untracked(self.others), ExitStack() as stack:
+            if self.shared and (active := self.active):
+                stack.enter_context(_SourceStatistics(active, source, joined).applied())
+            for norm in () if self.shared else self.active:
+                stack.enter_context(around(norm, _by_itself))
+            yield
 
 
-def _row_shapes(tensors: dict[batches.Path, Tensor]) -> dict[batches.Path, Any]:
-    return {path: tensor.shape[1:] for path, tensor in tensors.items()}
+def _each_by_itself(
+    junction: Junction, norm: nn.Module, forward: Any, args: Any, kwargs: Any
+) -> Any:
+    if not (shares := junction.shares):
+        return forward(*args, **kwargs)
+    each = len(args[0]) // shares[0].total
+    parts = args[0].split([each * (share.stop - share.start) for share in shares])
+    return torch.cat([_by_itself(norm, forward, (part, *args[1:]), kwargs) for part in parts])
 
 
-class SourceStatistics(TorchFunctionMode):
+class _SourceStatistics(TorchFunctionMode):
     """Normalises the target by the source batch's statistics, and differentiates through them."""
 
-    def __init__(self, norms: Sequence[nn.Module], source: Trace | None) -> None:
+    def __init__(self, norms: list[nn.Module], source: Trace, joined: bool) -> None:
         super().__init__()
         self.norms = norms
-        calls = source.calls if source else {}
-        self.inputs = {id(norm.running_mean): iter(calls.get(norm, ())) for norm in norms}
+        self.inputs = {
+            id(norm.running_mean): iter(
+                [c for c in source.calls.get(norm, ()) if not (joined and c.share)]
+            )
+            for norm in norms
+        }
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -170,9 +117,10 @@ class SourceStatistics(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = next(self.inputs.get(id(args[1]), iter(())), None) if func is F.batch_norm else None
-        if call is None or call.given is None:
+        if call is None or (given := call.given) is None:
             return func(*args, **(kwargs or {}))
-        values, source = args[0], call.given.to(torch.promote_types(call.given.dtype, torch.float))
+        values: Tensor = args[0]
+        source = given.to(torch.promote_types(given.dtype, torch.float))
         variance, mean = torch.var_mean(source, [0, *range(2, source.ndim)], correction=0)
         scale = (variance + kwargs["eps"]).rsqrt()
         scale = scale if kwargs["weight"] is None else scale * kwargs["weight"]

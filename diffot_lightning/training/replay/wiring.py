@@ -1,27 +1,63 @@
 """Where a training step keeps its features, predictions and labels, and how to read them."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffot_lightning.training.base import batches
+from diffot_lightning.training.base.batches import Path
 from diffot_lightning.training.loss.label_losses import CrossEntropy, LabelLoss
-from diffot_lightning.training.replay.trace import LOSSES, LossCall, Trace, as_logits, pooled
+from diffot_lightning.training.replay import positions
+from diffot_lightning.training.replay.hints import path_of
+from diffot_lightning.training.replay.padding import Padding
+from diffot_lightning.training.replay.positions import Rows, Sampler
+from diffot_lightning.training.replay.trace import LayerCall, Trace, undropped
+from diffot_lightning.training.replay.user_loss import LossCall, as_labels, slopes
 
 
-def plain_path(path: str) -> str:
-    """A path without the levels that torch.compile and checkpoint wrappers add."""
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
-    return ".".join(part for part in path.split(".") if part not in wrappers)
+@dataclass(frozen=True)
+class Tap:
+    """One tensor of one call of a layer, and how it is laid out."""
 
+    layer: nn.Module
+    number: int
+    #: The path in what the layer returns. None stands for its input, before any dropout.
+    member: Path | None = ()
+    width_axis: int = -1
+    rows_axis: int = 0
+    #: If the step flattens rows and positions together, a field that shows how many rows there are.
+    folded_like: Path | None = None
 
-def path_of(root: nn.Module, layer: nn.Module) -> str:
-    """The path that would name ``layer``."""
-    return next(plain_path(path) for path, module in root.named_modules() if module is layer)
+    def call(self, trace: Trace) -> LayerCall | None:
+        calls = trace.calls.get(self.layer, ())
+        return calls[self.number] if len(calls) > self.number else None
+
+    def ready(self, trace: Trace) -> bool:
+        return self.call(trace) is not None
+
+    def whole(self, trace: Trace) -> Tensor:
+        """The tensor itself, which after a joined call holds other batches' rows too."""
+        call: Any = self.call(trace)
+        if self.member is None:
+            return undropped(call.given, call.dropout)
+        return batches.at(call.result, self.member)
+
+    def read(self, trace: Trace, batch: Any, whole: Tensor | None = None) -> Tensor:
+        """This run's rows as (rows, *positions, width), or those of a tensor like ``whole``."""
+        tensor = self.whole(trace) if whole is None else whole
+        if tensor.ndim < 2:
+            tensor = tensor.reshape(-1, 1)
+        elif (self.rows_axis, self.width_axis % tensor.ndim) != (0, tensor.ndim - 1):
+            tensor = tensor.movedim((self.rows_axis, self.width_axis), (0, -1))
+        tensor = self.call(trace).own(tensor)  # type: ignore[union-attr]
+        if self.folded_like is not None:
+            return tensor.unflatten(0, (len(batches.at(batch, self.folded_like)), -1))
+        return tensor
 
 
 @dataclass(frozen=True)
@@ -31,6 +67,8 @@ class LossSite:
     function: Callable[..., Tensor]
     numbers: tuple[int, ...]
     predicted: int  # which operand holds the predictions
+    #: The factor by which they entered the first step's loss, for code that autograd cannot enter.
+    slope: float
 
     def calls(self, trace: Trace) -> list[LossCall]:
         """The calls in one run. Mixup makes several, and not always the same number."""
@@ -44,129 +82,208 @@ class LossSite:
             if number in self.numbers or call.operands[self.predicted] is predictions
         ]
 
+    def ready(self, trace: Trace) -> bool:
+        return bool(self.calls(trace))
+
+    def read(self, trace: Trace, batch: Any) -> Tensor:
+        """The predictions, as the loss was given them."""
+        return self.calls(trace)[0].logits(self.predicted)
+
+    def shares(self, trace: Trace, total: Tensor) -> list[Any]:
+        """The factor by which each call enters ``total``."""
+        found = slopes(total, self.calls(trace))
+        if all(slope is None for slope in found):
+            return [self.slope / len(found)] * len(found)
+        return [0.0 if slope is None else slope for slope in found]
+
 
 @dataclass(frozen=True)
-class Wiring:
-    """How to read a run of the step."""
+class Site:
+    """One place where the step predicts for a batch's rows, or only makes their features."""
 
-    #: The layer whose output is the features. If None, they are the head's input.
-    features: nn.Module | None
-    head: nn.Module | None
-    head_call: int
-    loss: LossSite | None
-    #: Whether the head's output is the predictions. If not, the loss is given them.
-    direct: bool
-    #: What reads the labels from a batch. If None, the loss is given them, if anything is.
-    labels: Callable[[Any], Tensor] | None
-    #: The paths in the batch that the network reads, and those that hold labels.
-    inputs: frozenset[batches.Path]
-    label_paths: frozenset[batches.Path]
+    features: Tap
+    #: The head's output, and where the predictions are, which may be there too.
+    head: Tap | None = None
+    predictions: Tap | LossSite | None = None
+    loss: LossSite | None = None
+    task: LabelLoss | None = None
+    #: What reads the labels from a batch, and whether it comes before what the loss was given.
+    field: Callable[[Any], Tensor] | None = None
+    field_first: bool = False
+    #: Whether the loss is given only some of the head's rows.
+    selects: bool = False
+    #: How positions become rows. With none of these four, they are averaged.
+    sampler: Sampler | None = None
+    flattened: bool = False
+    as_read_at: Tap | None = None
+    padding: Padding | None = None
+    #: The call whose arguments mark the padding. If None, the batch does.
+    padded_by: Tap | None = None
 
     @property
-    def layers(self) -> list[nn.Module]:
-        return [layer for layer in (self.features, self.head) if layer is not None]
-
-    def has_features(self, trace: Trace) -> bool:
-        """Whether a run has come as far as the features."""
-        if self.features is None:
-            return self._head_ran(trace)
-        return bool(trace.calls.get(self.features))
+    def taps(self) -> list[Tap]:
+        taps = self.features, self.head, self.predictions, self.padded_by
+        return [tap for tap in taps if isinstance(tap, Tap)]
 
     def complete(self, trace: Trace) -> bool:
         """Whether a run has come as far as the features and the predictions."""
-        if self.loss is not None and not self.direct:
-            return self.has_features(trace) and bool(self.loss.calls(trace))
-        return self.has_features(trace) and (self.head is None or self._head_ran(trace))
+        predicted = self.predictions is None or self.predictions.ready(trace)
+        return predicted and all(tap.ready(trace) for tap in self.taps)
 
-    def _head_ran(self, trace: Trace) -> bool:
-        return self.head is not None and len(trace.calls.get(self.head, ())) > self.head_call
+    def read(self, trace: Trace, batch: Any, total: Tensor | None, seed: int) -> Rows:
+        """The rows of a complete run, with their labels if it is given the step's loss."""
+        features = self.features.read(trace, batch)
+        given = None if self.predictions is None else self.predictions.read(trace, batch)
+        labelled = total is not None and (self.field or self.loss) is not None
+        if self.sampler is not None and given is not None and self.head is not None:
+            labels = self._labels(trace, batch, total, None) if labelled else None
+            if labels is not None:
+                labels = positions.on_grid(labels, given, self.head.width_axis)
+            real, generator = self._real(trace, batch, given), torch.Generator().manual_seed(seed)
+            return self.sampler(features, given, labels, real, generator)
 
-    def read_features(self, trace: Trace) -> Tensor:
-        """The (rows, width) features of a run."""
-        layer = self.head if self.features is None else self.features
-        features = None
-        if layer is not None and self.has_features(trace):
-            call = trace.calls[layer][self.head_call if self.features is None else 0]
-            features = call.clean_input if self.features is None else call.output
-        if layer is None or features is None:
-            raise RuntimeError(
-                "The layer that gives the features did not run, or held no tensor. Name one that "
-                "runs at every step with features=. If its code was compiled before this fit, "
-                "call torch._dynamo.reset() first."
-            )
-        return pooled(features, layer)
+        predictions = None if given is None else given.reshape(len(features), -1)
+        features = self._pooled(features, predictions, trace, batch)
+        if not labelled:
+            return Rows(features, predictions)
+        if self.selects and self.loss and self.head and predictions is not None:
+            given = self.loss.read(trace, batch).reshape(-1, predictions.shape[1])
+            taken = positions.selected(given, self.head.whole(trace))
+            features, predictions = features[taken], predictions[taken]
+        labels = self._labels(trace, batch, total, len(features))
+        if self.field_first and predictions is not None:
+            labels = as_labels(labels, self.task, predictions.shape[1])
+        return Rows(features, predictions, labels)
 
-    def read_predictions(self, trace: Trace, rows: int) -> Tensor | None:
-        """The (rows, k) predictions of a complete run, as the user's loss would see them."""
-        if self.loss is not None and not self.direct:
-            given = self.loss.calls(trace)[0].operands[self.loss.predicted]
-            return as_logits(given, self.loss.function).reshape(rows, -1)
-        if self.head is None:
+    def _pooled(
+        self, features: Tensor, predictions: Tensor | None, trace: Trace, batch: Any
+    ) -> Tensor:
+        if self.flattened or math.prod(features.shape[1:-1]) == 1:
+            return features.flatten(1)
+        if self.as_read_at is not None and predictions is not None:
+            reach = positions.reach(predictions, self.as_read_at.whole(trace))
+            return positions.pooled(features, self.as_read_at.read(trace, batch, reach).any(-1))
+        return positions.pooled(features, self._real(trace, batch, features))
+
+    def _real(self, trace: Trace, batch: Any, like: Tensor) -> Tensor | None:
+        if self.padding is None:
             return None
-        output = trace.calls[self.head][self.head_call].output
-        return None if output is None else pooled(output, self.head)
+        if self.padded_by is None:
+            return self.padding.real(batches.at(batch, self.padding.path), like)
+        call: Any = self.padded_by.call(trace)
+        return self.padding.real(call.own(batches.at(call.arguments, self.padding.path)), like)
 
-    def read_labels(
-        self, trace: Trace, batch: Any, total: Tensor, rows: int
-    ) -> tuple[Tensor | None, LabelLoss | None]:
-        """The source's labels and their task, given the loss that the step returned."""
+    def _labels(self, trace: Trace, batch: Any, total: Any, rows: int | None) -> Tensor:
         calls = self.loss.calls(trace) if self.loss else []
-        task = LOSSES[calls[0].function](calls[0].options) if calls else None
-        if self.labels is not None:
-            return self.labels(batch), task
-        if self.loss is None:
-            return None, None
-        if task is None or not per_row(calls[0].operands[self.loss.predicted], rows):
-            raise RuntimeError(
-                f"This step did not call {self.loss.function.__name__} on every row, as the first "
-                "did. Say where the labels are with labels=."
-            )
-        labels = [_labels_of(call, 1 - self.loss.predicted, rows) for call in calls]
-        if all(other is labels[0] or torch.equal(other, labels[0]) for other in labels[1:]):
-            return labels[0], task
-        if isinstance(task, CrossEntropy):
+        if self.field is not None and (self.field_first or not calls):
+            return self.field(batch)
+        assert self.loss is not None
+        labels = [call.labels(1 - self.loss.predicted) for call in calls]
+        if rows is not None:
+            labels = [y if y.shape[:1] == (rows,) else y.reshape(rows, -1) for y in labels]
+        if rows is None or all(other is labels[0] for other in labels[1:]):
+            return labels[0]
+        # Mixup weighs its two sets of labels by how their losses enter the total.
+        if isinstance(self.task, CrossEntropy):
             width = calls[0].operands[0].shape[1]
-            labels = [task.distribution(part, width) for part in labels]
-        shares = _shares(total, calls)
-        return sum(s * part.to(s) for s, part in zip(shares, labels, strict=True)), task  # type: ignore[return-value]
+            labels = [self.task.distribution(part, width) for part in labels]
+        shares = self.loss.shares(trace, total)
+        mixed: Any = sum(share * part for share, part in zip(shares, labels, strict=True))
+        return (mixed / sum(shares)).nan_to_num(0, 0, 0)
+
+    def scale(self, trace: Trace, total: Tensor) -> Any:
+        """How many times the task's mean loss ``total`` holds, for a plain loss."""
+        assert self.loss is not None
+        if not (calls := self.loss.calls(trace)):
+            return self.loss.slope
+        pairs = zip(self.loss.shares(trace, total), calls, strict=True)
+        return sum(share * call.multiple() for share, call in pairs)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How to read a run of the step. There is a site for each source that it predicts for."""
+
+    sites: tuple[Site, ...]
+    #: The scale of a loss whose arguments do not give it, as measured on the first step.
+    measured: float | None = None
+    #: Whether the labels are only there to give the scale.
+    unlabelled: bool = False
+
+    @property
+    def task(self) -> LabelLoss | None:
+        return self.sites[0].task
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        return [tap.layer for site in self.sites for tap in site.taps]
+
+    @cached_property
+    def differentiates(self) -> bool:
+        """Whether reading a run asks autograd about its inside, which compiling would hide."""
+        return any(
+            site.as_read_at or site.selects or (site.loss and len(site.loss.numbers) > 1)
+            for site in self.sites
+        )
+
+    def complete(self, trace: Trace) -> bool:
+        """Whether a run has come as far as every site."""
+        return all(site.complete(trace) for site in self.sites)
+
+    def read(self, trace: Trace, batch: Any, total: Tensor | None, seed: int) -> Rows | None:
+        """The rows of the sites that ran, if any, with labels if given the step's loss."""
+        total = None if self.unlabelled else total
+        parts = [
+            site.read(trace, batch, total, seed)
+            for site in self.sites
+            if site.complete(trace)
+            and (total is None or site.loss is None or site.loss.ready(trace) or self._spare(site))
+        ]
+        return Rows.joined(parts) if parts else None
+
+    def read_returned(self, trace: Trace, batch: Any, returned: Any, seed: int) -> Rows:
+        """The rows of a run of ``target_forward``, which may return the predictions."""
+        if (rows := self.read(trace, batch, None, seed)) is not None:
+            return rows
+        site = replace(self.sites[0], head=None, predictions=None, as_read_at=None)
+        if not (site.complete(trace) and isinstance(returned, Tensor)):
+            raise RuntimeError(
+                "The target's pass never produced the predictions that the loss is given. Pass "
+                "target_forward= a function of (module, batch) that returns them."
+            )
+        features = site.read(trace, batch, None, seed).features
+        return Rows(features, returned.reshape(len(features), -1))
+
+    def scores(self, trace: Trace) -> bool:
+        """Whether a run of the step went as the first did, at any site."""
+        return any(
+            s.complete(trace) and (s.loss is None or s.loss.ready(trace)) for s in self.sites
+        )
 
     def describe(self, root: nn.Module) -> str:
         """What was found, in the words of the callback's arguments."""
-        if self.features is not None:
-            parts = [f"the output of {path_of(root, self.features)!r}"]
-        else:
-            parts = ["the input of the head"]
-        if self.head is not None:
-            parts.append(f"the head is {path_of(root, self.head)!r}")
-        if self.loss is not None:
-            parts.append(f"the label term follows {self.loss.function.__name__}")
-        elif self.head is None or self.labels is None:
+        site = self.sites[0]
+        features = f"the output of {path_of(root, site.features.layer)!r}"
+        parts = ["the input of the head" if site.features.member is None else features]
+        if site.sampler is not None:
+            parts[0] += " at a sample of its positions"
+        if site.head is not None:
+            parts.append(f"the head is {path_of(root, site.head.layer)!r}")
+        if site.task is None or self.unlabelled:
             parts.append("there is no label term")
+        elif self.measured is None and site.loss is not None:
+            parts.append(f"the label term follows {site.loss.function.__name__}")
+        else:
+            parts.append(f"the loss acts as {self.measured:.3g} times {type(site.task).__name__}")
         return "; ".join(parts)
 
+    def _spare(self, site: Site) -> bool:
+        return site.field is not None and not site.selects
 
-def _labels_of(call: LossCall, operand: int, rows: int) -> Tensor:
-    labels = call.operands[operand].detach()
-    if call.function is F.kl_div and call.options["log_target"]:
-        labels = labels.exp()
-    return labels if labels.shape[:1] == (rows,) else labels.reshape(rows, -1)
-
-
-def _shares(total: Tensor, calls: list[LossCall]) -> Tensor:
-    """Each call's share in the total loss, which is how mixup weighs its two sets of labels."""
-    values = [call.value for call in calls]
-    slopes = torch.autograd.grad(total, values, retain_graph=True, materialize_grads=True)  # type: ignore[arg-type]
-    shares = torch.stack([slope.mean() for slope in slopes])
-    if shares.min() < 0 or shares.sum() == 0:
-        raise RuntimeError(
-            "The step scores its predictions against several sets of labels, and not as a "
-            "mixture. Say which to use with labels=."
-        )
-    return shares / shares.sum()
-
-
-def per_row(predictions: Tensor, rows: int) -> bool:
-    """Whether these are one prediction a row, and not one a pixel, a token or a pair."""
-    if rows == 1:
-        return predictions.squeeze().ndim <= 1
-    return predictions.shape[:1] == (rows,) and sum(size > 1 for size in predictions.shape) <= 2
+    def scale(self, trace: Trace, total: Tensor) -> Any:
+        """The size of the user's loss, in units of the task's mean loss."""
+        if self.measured is not None:
+            return self.measured
+        if self.sites[0].loss is None:  # with no task to compare it with, its value must do
+            return total.detach().abs().sum()
+        return sum(site.scale(trace, total) for site in self.sites if site.complete(trace))

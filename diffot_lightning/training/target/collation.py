@@ -1,6 +1,7 @@
 """Reading a loader's items, and putting the target's together."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -44,7 +45,10 @@ class Collation:
             return None
         if self.collate is default_collate:
             items = readable
-        elif self.blind is not None:
+            # It reads no label into an input, but fails on labels that are None or ragged.
+            with suppress(Exception):
+                return self.collate(items)
+        if self.blind is not None:
             items = self.blind(items, self.borrowed)
         if not self.optional:
             return self.collate(items)

@@ -1,4 +1,4 @@
-"""What the ranks settle together when they open a target."""
+"""What the ranks settle together so that none waits for one that has given up."""
 
 import hashlib
 import io
@@ -37,7 +37,7 @@ class Ranks:
         everyone = self._exchange(told, None)
         for rank, (_, failure) in enumerate(everyone):
             if failure:
-                raise RuntimeError(f"The target could not be read on rank {rank}. {failure}")
+                raise RuntimeError(f"DiffusionOT failed on rank {rank}. {failure}")
         return result, [told for told, _ in everyone]
 
     def differ(self, attempt: Callable[[], T]) -> tuple[T, bool]:

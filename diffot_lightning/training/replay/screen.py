@@ -1,0 +1,57 @@
+"""Keeping a target's NaN and overflowing values out of the network, with no wait for the device.
+
+One such value would reach the source's rows through batch norm, and every weight through the
+backward pass. They are stopped at the first layers with weights, so that a step or a network that
+fills in missing values still sees them.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffot_lightning.training.base.patching import around
+from diffot_lightning.training.replay.junction import Junction
+from diffot_lightning.training.replay.positions import Rows
+
+#: Anything larger overflows when it is squared, as it is for a variance.
+_LARGEST = torch.finfo(torch.float32).max ** 0.5
+
+
+class Screen:
+    """One step's watch over the layers that the inputs reach first."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self.layers = layers
+        self._sound: list[Tensor] = []
+
+    @contextmanager
+    def applied(self, junction: Junction | None = None) -> Iterator[None]:
+        """Zero the bad values of a replay or, given a junction, of the rows that it joins on."""
+        with ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(around(layer, partial(self._zeroing, junction)))
+            yield
+
+    def marked(self, rows: Rows) -> Rows:
+        """The rows, with NaN for features if any value was zeroed, so that every rank skips."""
+        features = rows.features
+        for sound in self._sound:
+            features = features.where(sound, torch.nan)
+        return replace(rows, features=features)
+
+    def _zeroing(
+        self, junction: Junction | None, layer: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        screens = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
+        if not screens or (junction is not None and not junction.shares):
+            return forward(*args, **kwargs)
+        sound = args[0].detach().abs() < min(_LARGEST, torch.finfo(args[0].dtype).max)
+        if junction is not None:
+            junction.shares[0].of(sound).fill_(True)
+        self._sound.append(sound.all())
+        return forward(args[0].where(sound, 0), *args[1:], **kwargs)
