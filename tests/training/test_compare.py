@@ -57,7 +57,7 @@ def test_with_two_classes_the_interval_is_close_to_wilsons():
     found = looked_up(*outcomes(7000, 3000, 0, 0))
     wins = sum(row < 7000 for row in found.rows)
     wilson = 2 * np.array(binomtest(wins, 50).proportion_ci(method="wilson")) - 1
-    assert found.gain([0] * 50)[1:] == pytest.approx(wilson, abs=0.012)
+    assert found.gain([0] * 50)[1:] == pytest.approx(wilson, abs=0.015)
 
 
 def test_the_interval_covers_the_fall_in_error_despite_a_few_huge_differences():

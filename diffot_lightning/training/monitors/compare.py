@@ -28,7 +28,6 @@ _Z = NormalDist().inv_cdf(0.975)
 _SCORED_ROWS = 2048  # as many as the callback scores
 _STRATA = 5  # by which model is surer; more would remove little more of the variance
 _CANDIDATES = 4001  # values of the gain that are tested, which finds its bounds to 0.05%
-_NAMES = ("before", "after")
 
 
 class Gain(NamedTuple):
@@ -62,7 +61,7 @@ class Comparison:
     scores: dict[str, dict[str, float]]
     _size: int
     _guessed: bool
-    _classes: int | None
+    _classes: int  # or 0 if unknown
     #: Each model's predictions for the rows, and the chance that each row had of being drawn.
     _predictions: tuple[np.ndarray, np.ndarray]
     _chances: np.ndarray
@@ -183,40 +182,57 @@ def compare(
     check_count("rows", rows)
     check_count("seed", seed, least=0)
     check_choice("task", task, ("auto", "classes", "binary", "regression"))
-    size, rng = count_target(target), np.random.default_rng(seed)
-    scored = np.zeros(size, bool)
-    scored[np.linspace(0, size - 1, min(size, _SCORED_ROWS)).astype(int)] = True
-    outputs = _Outputs("before", task), _Outputs("after", task)
-    models = dict(zip(_NAMES, (before, after), strict=True))
-    for some, readings in read(models, target, np.arange(size), batch_size, collate_fn):
-        for output, reading in zip(outputs, readings, strict=True):
-            output.add(reading, scored[some])
+    return Pair(before, after, target, task, batch_size, collate_fn).comparison(rows, seed)
 
-    first, second = (output.predictions() for output in outputs)
-    kinds = [
-        (o.task, p.shape[1:], p.dtype.kind in "US")
-        for o, p in zip(outputs, (first, second), strict=True)
-    ]
-    if kinds[0] != kinds[1]:
-        raise ValueError(
-            f"before predicts {outputs[0].task}, as {first.dtype} of shape {first.shape}, and "
-            f"after {outputs[1].task}, as {second.dtype} of shape {second.shape}. Make them alike."
+
+class Pair:
+    """Two models' predictions for a whole target, from which rows can be drawn many times."""
+
+    def __init__(
+        self,
+        before: Model,
+        after: Model,
+        target: Any,
+        task: str = "auto",
+        batch_size: int = 128,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        size, models = count_target(target), {"before": before, "after": after}
+        scored = np.zeros(size, bool)
+        scored[np.linspace(0, size - 1, min(size, _SCORED_ROWS)).astype(int)] = True
+        first, second = outputs = [_Outputs(name, task) for name in models]
+        for some, readings in read(models, target, np.arange(size), batch_size, collate_fn):
+            for output, reading in zip(outputs, readings, strict=True):
+                output.add(reading, scored[some])
+
+        self.before, self.after = first.predictions(), second.predictions()
+        kinds = _kind(first.task, self.before), _kind(second.task, self.after)
+        if kinds[0] != kinds[1]:
+            raise ValueError(f"before predicts {kinds[0]}, and after {kinds[1]}. Make them alike.")
+        self.task, self.guessed = first.task, task == "auto"
+        self.classes = max(first.classes, second.classes) if first.classes and second.classes else 0
+        self.distances = _distance(self.before, self.after, self.task)
+        self.lead = np.concatenate(second.sureness) - np.concatenate(first.sureness)
+        scores = {output.name: output.scores() for output in outputs}
+        self.scores = scores if all(scores.values()) else {}
+
+    def comparison(self, rows: int, seed: int) -> Comparison:
+        drawn, chances = _draw(self.distances, self.lead, rows, np.random.default_rng(seed))
+        return Comparison(
+            drawn.tolist(),
+            float(self.distances.mean()),
+            self.task,
+            self.scores,
+            _size=len(self.distances),
+            _guessed=self.guessed,
+            _classes=self.classes,
+            _predictions=(self.before[drawn], self.after[drawn]),
+            _chances=chances,
         )
-    distances = _distance(first, second, outputs[0].task)
-    lead = np.concatenate(outputs[1].sureness) - np.concatenate(outputs[0].sureness)
-    drawn, chances = _draw(distances, lead, rows, rng)
-    scores = {output.name: output.scores() for output in outputs}
-    return Comparison(
-        drawn.tolist(),
-        float(distances.mean()),
-        outputs[0].task,
-        scores if all(scores.values()) else {},
-        size,
-        task == "auto",
-        max(output.classes for output in outputs) if all(o.classes for o in outputs) else None,
-        (first[drawn], second[drawn]),
-        chances,
-    )
+
+
+def _kind(task: str, predictions: np.ndarray) -> str:
+    return f"{task} of shape {predictions.shape}" + " as text" * (predictions.dtype.kind in "US")
 
 
 class _Outputs:
@@ -315,6 +331,7 @@ def _total(
     linear = (2 * n - wins + losses) * means - wins - losses
     root = np.sqrt((linear**2 + 8 * n * losses * means * (1 - means)).clip(0))
     variances = ((root - linear) / (2 * n) + means * (1 - means)).clip(0)
-    allowed = (_Z * np.sqrt(n * variances) + 0.5) * np.sqrt(1 - chances.mean())
+    # Both the sample and the target move by whole rows, and a target row counts as its chance.
+    allowed = _Z * np.sqrt(n * variances * (1 - chances.mean())) + 0.5 + chances.mean()
     kept = means[np.abs(wins - losses - n * means) <= allowed]
     return whole * np.array([estimate, kept.min(initial=estimate), kept.max(initial=estimate)])
