@@ -105,17 +105,19 @@ class Endless(Sampler):
         raise TimeoutError("far more was drawn than was needed")
 
 
-class Dated(Dataset):
+class Undated(Dataset):
     epoch = None
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
         return 100 * self.epoch + index
+
+
+class Dated(Undated):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
 
 class Cursor(IterableDataset):
@@ -329,7 +331,7 @@ def test_a_sampler_need_not_end(options):
 
 
 def mark_worker(_):
-    get_worker_info().dataset.set_epoch(7)
+    get_worker_info().dataset.epoch = 7
 
 
 def test_workers_hear_of_each_pass_and_find_the_users_data_set():
@@ -387,6 +389,29 @@ def test_a_bare_stream_of_ready_batches_is_not_batched_again():
 
     batch = draws(feed_of(Ready(), DataLoader(torch.ones(8, 5), 2)), 1)[0][0]
     assert np.shape(batch) == (4, 5)
+
+
+def test_webdataset_pipelines_are_batched_once_whatever_the_source_is():
+    def pipeline(finish):
+        return web(lambda wds, rows: finish(wds, rows.map(lambda row: (torch.ones(5) * row,))))
+
+    web_source = pipeline(lambda wds, rows: wds.WebLoader(rows, batch_size=4))
+    plain_source = DataLoader([(torch.ones(5), 0)] * 8, 4)
+    for source, finish in (
+        (web_source, lambda wds, rows: rows),
+        (web_source, lambda wds, rows: rows.batched(4)),
+        (plain_source, lambda wds, rows: rows.batched(4)),
+        (plain_source, lambda wds, rows: wds.WebLoader(rows, batch_size=8).unbatched()),
+    ):
+        (batch,), _ = draws(feed_of(pipeline(finish), source, rows=4), 1)
+        assert batch[0].shape == (4, 5)
+
+
+def test_a_data_set_that_only_a_worker_can_read_is_read_there():
+    target = DataLoader(Undated(), num_workers=1, worker_init_fn=mark_worker)
+    feed = feed_of(target, target)
+    assert feed.source_items(2) is None
+    assert draws(feed, 1)[0][0][0] >= 700
 
 
 def test_a_bare_iterable_is_not_read_twice_by_the_sources_workers():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
@@ -14,6 +15,8 @@ from diffot_lightning.training.monitors.predictions import Model, count_target, 
 
 #: A larger target is stood for by this many of its rows, or by this many for each label if more.
 _POOL, _POOL_A_LABEL = 10_000, 4
+#: Wider features are clustered on this many principal components, which is several times as fast.
+_WIDTH = 128
 
 
 def rows_to_label(
@@ -56,6 +59,8 @@ def rows_to_label(
 
 def _central_rows(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     points = np.nan_to_num(points, neginf=points[np.isfinite(points)].min())
+    if min(points.shape) > _WIDTH:
+        points = PCA(_WIDTH, svd_solver="randomized", random_state=0).fit_transform(points)
     if points.shape[1] > 1:  # a feature's length mostly says how sure the model is
         points = normalize(points - points.mean(0))
     kmeans = KMeans(count, n_init=1, random_state=rng.integers(2**31))

@@ -1,6 +1,6 @@
 """Reading a loader's items, and putting the target's together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -95,22 +95,27 @@ def some_items(loader: Any, count: int) -> list[Any]:
         or is_live(loader.batch_sampler)
     ):
         return []
-    loader, most = twin(loader), max(count, _SEARCHED)
-    data, batched = loader.dataset, loader.batch_sampler is not None
     with seeded(0):
-        if isinstance(data, IterableDataset):
-            try:
-                return list(islice((i for i in islice(data, most) if i is not None), count))
-            except Exception:  # some can only be read in a worker
-                return []
-        plain = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
-        keys: Any = chain.from_iterable(loader.batch_sampler) if batched else loader.sampler
-        if plain and (loader.batch_size or not batched):
-            spread = (np.linspace(0, len(data) - 1, min(n, len(data))) for n in (count, most))
-            keys = dict.fromkeys(np.concatenate(list(spread)).astype(int).tolist())
-        read = (fetch(data, [key]) if batched else [data[key]] for key in islice(keys, most))
-        items = (item for one in read if isinstance(one, list) for item in one)
-        return list(islice((item for item in items if item is not None), count))
+        try:
+            items = _items(twin(loader), count, max(count, _SEARCHED))
+            return list(islice((item for item in items if item is not None), count))
+        except Exception:  # some can be read only in a worker, and any other shows its error there
+            return []
+
+
+def _items(loader: DataLoader[Any], count: int, most: int) -> Iterator[Any]:
+    """At most ``most`` items, of which the first ``count`` are spread over the data set."""
+    data: Any = loader.dataset
+    if isinstance(data, IterableDataset):
+        return islice(data, most)
+    batches: Any = loader.batch_sampler
+    keys = loader.sampler if batches is None else chain.from_iterable(batches)
+    plain = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    if plain and (loader.batch_size or batches is None):
+        spread = [np.linspace(0, len(data) - 1, min(n, len(data))) for n in (count, most)]
+        keys = dict.fromkeys(np.concatenate(spread).astype(int).tolist())
+    read = ([data[key]] if batches is None else fetch(data, [key]) for key in islice(keys, most))
+    return (item for one in read if isinstance(one, list) for item in one)
 
 
 def alike(ours: Any, theirs: Any) -> bool:

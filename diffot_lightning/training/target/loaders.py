@@ -75,9 +75,20 @@ def as_loader(target: Any, source: Any, rows: int, blind: Blind | None = None) -
     inner = [part for part in parts(target) if isinstance(part, DataLoader)]
     if _is_indexed(target) or (isinstance(target, Dataset) and not inner):
         return _like_the_source(target, source, rows, blind)
-    return (
-        twin(target, {id(loader): _blinded(loader, blind) for loader in inner}) if inner else target
-    )
+    if not inner:
+        return target
+    target = twin(target, {id(loader): _blinded(loader, blind) for loader in inner})
+    if isinstance(target, IterableDataset) and _yields_rows(target, source):
+        return DataLoader(target, rows, collate_fn=Collation(default_collate))
+    return target
+
+
+def _yields_rows(loading: IterableDataset[Any], source: Any) -> bool:
+    """Whether something that holds a loader takes its batches apart again, or made none."""
+    if getattr(source, "collate_fn", None) is not default_collate:  # others may add or drop an axis
+        return False
+    ours, theirs = some_items(DataLoader(loading), 1), some_items(source, 1)
+    return bool(ours and theirs) and _axes(ours[0]) == _axes(theirs[0]) > 0
 
 
 def _blinded(loader: DataLoader[Any], blind: Blind | None) -> DataLoader[Any]:
@@ -100,7 +111,9 @@ def _enlarged(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:
 
 def _like_the_source(data: Any, source: Any, rows: int, blind: Blind | None) -> DataLoader[Any]:
     """Give a bare data set the source loader's batch size, workers and collation."""
-    if not isinstance(source, DataLoader):
+    if isinstance(source, IterableDataset):  # which loads its own batches, as a WebLoader does
+        source = DataLoader(source, batch_size=None)
+    elif not isinstance(source, DataLoader):
         source = DataLoader(TensorDataset(Tensor()), rows)
     iterable, batched = isinstance(data, IterableDataset), source.batch_sampler is not None
     collate = collate_of(source) if batched else default_collate
