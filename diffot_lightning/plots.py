@@ -142,7 +142,7 @@ class AlignmentPlots(Callback):
             return
         self._latest = step
         aligner = next(c for c in trainer.callbacks if isinstance(c, DiffusionOT))
-        for target, alignment in {"": aligner.alignment}.items():
+        for target, alignment in aligner.alignments.items():
             for name, figure in self._figures(alignment).items():
                 canvas = FigureCanvasAgg(figure)
                 canvas.draw()
@@ -150,8 +150,8 @@ class AlignmentPlots(Callback):
                 for send in _senders(trainer):
                     send("/".join(filter(None, ("diffot", target, name))), pixels, step)
 
-    def _figures(self, alignment: Alignment | None) -> dict[str, Figure]:
-        if alignment is None or alignment.plan is None:
+    def _figures(self, alignment: Alignment) -> dict[str, Figure]:
+        if alignment.plan is None:
             return {}
         figures = {"embeddings": plot_embeddings(alignment)}
         if alignment.domains.probabilities is not None:

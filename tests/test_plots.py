@@ -47,6 +47,17 @@ def test_plots_reach_mlflow(tmp_path):
     assert_shows(client.download_artifacts(logger.run_id, last), plots.plot_plan(adapt.alignment))
 
 
+def test_each_of_several_targets_has_its_own_plots(tmp_path):
+    pytest.importorskip("mlflow")
+    logger = MLFlowLogger(tracking_uri=(tmp_path / "mlruns").as_uri())
+    adapt = fit(logger, {"night": loader(XT[:20]), "rain": loader(XT[20:])}, steps=2)
+    for name, alignment in adapt.alignments.items():
+        (item,) = logger.experiment.list_artifacts(logger.run_id, f"diffot/{name}/embeddings")
+        path = logger.experiment.download_artifacts(logger.run_id, item.path)
+        assert_shows(path, plots.plot_embeddings(alignment))
+    assert list(adapt.alignments) == ["night", "rain"]
+
+
 def test_plots_reach_weights_and_biases(tmp_path):
     wandb = pytest.importorskip("wandb")
     # With these, the client does not look into the machine that it runs on.
