@@ -7,6 +7,7 @@ parts:
     chapters:
       - file: guide/trainer
       - file: guide/targets
+      - file: guide/labels
       - file: guide/gpus
       - file: guide/two_stage
       - file: guide/support
@@ -28,6 +29,7 @@ parts:
     chapters:
       - file: chapters/defaults
       - file: chapters/selection
+      - file: chapters/labelling
       - file: chapters/estimator_defaults
       - file: chapters/scale
   - caption: Reference
