@@ -1,5 +1,6 @@
 """The target's stream of batches, whatever loader it comes from."""
 
+import multiprocessing
 import random
 import subprocess
 import sys
@@ -150,6 +151,29 @@ class Sliced:
         return iter(torch.randperm(24).split(4))
 
 
+class OwnIterator:
+    """A loader or a batch sampler that starts again whenever it is asked for an iterator."""
+
+    def __iter__(self):
+        self.left = list(torch.randperm(24).split(4))
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop()
+
+
+class Slotted(Sampler):
+    __slots__ = ("rows",)
+
+    def __init__(self):
+        self.rows = 24
+
+    def __iter__(self):
+        return iter(range(self.rows))
+
+
 def stateful():
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
     return loaders.StatefulDataLoader(ROWS, 4, shuffle=True)
@@ -191,11 +215,15 @@ KINDS = {
     "cursor, batch of one": lambda: DataLoader(Cursor()),
     "own __iter__": lambda: Negated(ROWS, 4),
     "no DataLoader": Sliced,
+    "its own iterator": OwnIterator,
+    "sampler is its own iterator": lambda: DataLoader(ROWS, batch_sampler=OwnIterator()),
+    "sampler with slots": lambda: DataLoader(ROWS, 4, sampler=Slotted()),
     "torchdata": stateful,
     "litdata": lambda: lit(batch_size=4),
     "litdata, batch of one": lambda: lit(batch_size=1),
     "bare litdata": lit,
     "WebLoader": lambda: web(lambda wds, rows: wds.WebLoader(rows, batch_size=4)),
+    "WebLoader, batch of one": lambda: web(lambda wds, rows: wds.WebLoader(rows)),
     "bare WebDataset": lambda: web(lambda wds, rows: rows),
 }
 each_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
@@ -337,6 +365,17 @@ def mark_worker(_):
 def test_workers_hear_of_each_pass_and_find_the_users_data_set():
     batches, _ = dealt(DataLoader(Dated(), 24, num_workers=1, worker_init_fn=mark_worker), 3)
     assert [{row // 100 for row in batch} for batch in batches] == [{0}, {1}, {2}]
+
+
+@pytest.mark.parametrize("data", [ROWS, Cursor()])
+def test_rewinding_stops_the_workers_at_once(data):
+    others = multiprocessing.active_children()
+    feed = feed_of(DataLoader(data, 4, num_workers=1, persistent_workers=True))
+    draws(feed, 2)
+    assert len(list(feed.sample(0, 8))) == 2
+    assert len(set(multiprocessing.active_children()) - set(others)) == 1
+    feed.rewind()
+    assert set(multiprocessing.active_children()) <= set(others)
 
 
 def test_a_data_set_that_the_source_reads_too_keeps_its_epoch():

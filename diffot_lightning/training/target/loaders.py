@@ -77,7 +77,10 @@ def as_loader(target: Any, source: Any, rows: int, blind: Blind | None = None) -
         return _like_the_source(target, source, rows, blind)
     if not inner:
         return target
-    target = twin(target, {id(loader): _blinded(loader, blind) for loader in inner})
+    own = {id(loader): _blinded(loader, blind) for loader in inner}
+    if getattr(target, "pipeline", None) == inner:  # a WebLoader that does nothing to its batches
+        own = {key: _enlarged(loader, rows) for key, loader in own.items()}
+    target = twin(target, own)
     if isinstance(target, IterableDataset) and _yields_rows(target, source):
         return DataLoader(target, rows, collate_fn=Collation(default_collate))
     return target

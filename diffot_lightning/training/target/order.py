@@ -77,7 +77,8 @@ class Order:
         sampler, source, size = self.sampler, None, self.window
         for window in count():
             with seeded(*entropy, window), self._seeded_generator():
-                source = iter(sampler) if source is None else source
+                # islice would call iter again, which restarts a sampler that is its own iterator.
+                source = source or (key for key in sampler)
                 keys = list(islice(source, size))
                 # A target stored by class would be matched to every class, one at a time.
                 shuffled = self.plain or self._ascends(keys)

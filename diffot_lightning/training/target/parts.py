@@ -25,19 +25,16 @@ _SLOTS = ("dataset", "sampler", "batch_sampler")
 
 def parts(root: Any) -> list[Any]:
     """``root`` and every part within it, each once, and each after those that it holds."""
-    found: list[Any] = []
-    seen: set[int] = set()
+    return list(_walk(root, set()))
 
-    def visit(part: Any) -> None:
-        if id(part) not in seen:
-            seen.add(id(part))
-            for name, value in _attributes(part).items():
-                for inner in _held(name, value):
-                    visit(inner)
-            found.append(part)
 
-    visit(root)
-    return found
+def _walk(part: Any, seen: set[int]) -> Iterator[Any]:
+    if id(part) not in seen:
+        seen.add(id(part))
+        for name, value in _attributes(part).items():
+            for inner in _held(name, value):
+                yield from _walk(inner, seen)
+        yield part
 
 
 def twin(root: Any, replacing: dict[int, Any] | None = None) -> Any:
@@ -67,9 +64,9 @@ def twin(root: Any, replacing: dict[int, Any] | None = None) -> Any:
 
 
 def altered(part: Any, /, **attributes: Any) -> Any:
-    """A shallow copy with some attributes changed. No constructor or setter of its class runs."""
+    """A shallow copy with some attributes changed. No constructor or setter runs."""
     try:  # copy() would run __getstate__, which may drop what only a worker can open again
-        other = object.__new__(type(part))
+        other = copy(part) if getattr(part, "__slots__", ()) else object.__new__(type(part))
     except TypeError:  # it extends a built-in type
         other = copy(part)
     vars(other).update(vars(part) | attributes)

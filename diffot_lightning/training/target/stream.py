@@ -271,7 +271,8 @@ def _draws_each_row_once(sampler: Any, dataset: Any) -> bool:
 
 def _seeded_pass(loader: Any, seed: int, passes: int) -> Iterator[Any]:
     with seeded(seed, passes):
-        batches = iter(loader)
+        # islice would call iter again, which restarts a loader that is its own iterator.
+        batches = (batch for batch in loader)
     for drawn in count(1):
         with seeded(seed, passes, drawn):
             batch = list(islice(batches, 1))
