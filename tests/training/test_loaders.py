@@ -1,6 +1,7 @@
 """The target's stream of batches, whatever loader it comes from."""
 
 import multiprocessing
+import os
 import random
 import subprocess
 import sys
@@ -180,6 +181,7 @@ def stateful():
 
 
 def lit(**options):
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # older ones would ask the network
     streaming = pytest.importorskip("litdata.streaming")
     folder = Path("lit").resolve()
     if not folder.exists():
