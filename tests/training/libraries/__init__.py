@@ -1,0 +1,1 @@
+"""Modules written as other libraries teach, on which the callback is tried with no hints."""
