@@ -84,3 +84,106 @@ def test_physionet_goes_from_edf_to_a_cross_subject_prediction(data_dir, referen
     model = TransportClassifier().fit(source.covs, source.y).adapt(target.covs)
     assert np.linalg.matrix_rank(target.covs[0]) == (63 if reference else 64)
     assert model.score(target.covs, target.y) > 30 / 45  # which guessing does once in a hundred
+
+
+def same(found, wanted, rows=slice(None)):
+    assert found.channels == wanted.channels
+    np.testing.assert_array_equal(found.y, wanted.y[rows])
+    np.testing.assert_allclose(found.covs * 1e10, wanted.covs[rows] * 1e10, atol=1e-4)
+
+
+def test_channels_named_as_something_else_are_left_out_unless_asked_for():
+    others = ["VEOG", "EEG EOG-left", "EKG", "ChinEMG", "Trigger", "STI 014", "Status", "ACC_X"]
+    raw = recording(("C3", "T7", "AFz", "E12", "A1", "M2", "TP9", *others))
+    assert eeg.covariances(raw, HANDS).channels == ("A1", "AFz", "C3", "E12", "M2", "T7", "TP9")
+    assert eeg.covariances(raw, HANDS, channels=["C3", "VEOG"]).channels == ("C3", "VEOG")
+
+
+@pytest.mark.parametrize(
+    ("fill", "marked"), [(np.nan, False), (np.inf, True), (1, True), (0, False)]
+)
+def test_a_gap_or_an_artefact_costs_only_the_trial_that_it_touches(fill, marked):
+    raw = recording()
+    wanted = eeg.covariances(raw, HANDS)
+    for start in (9, 31):
+        raw[: 3 if fill == 0 else 1, 100 * start : 100 * start + 30] = fill
+        if marked:
+            raw.annotations.append(start, 0.3, "bad span")
+    same(eeg.covariances(raw.crop(2), HANDS), wanted, [0, 2])
+
+
+def test_a_trial_across_a_join_is_dropped():
+    raw = recording()
+    raw.annotations.append(11, 20, "boundary")  # EEGLAB's duration is that of what it cut out
+    assert list(eeg.covariances(raw, HANDS).y) == ["right", "left"]
+
+
+def test_a_repeated_cue_counts_once_and_a_contradicted_one_is_refused():
+    raw = recording()
+    wanted = eeg.covariances(raw, HANDS)
+    raw.annotations.append([10, 30.02], 0, ["T1", "T2"])
+    same(eeg.covariances(raw, HANDS), wanted)
+    raw.annotations.append(40, 0, "T2")
+    with pytest.raises(ValueError, match="at 40 s say both"):
+        eeg.covariances(raw, HANDS)
+
+
+def test_event_names_may_hold_slashes():
+    raw = recording()
+    wanted = eeg.covariances(raw, HANDS)
+    raw.annotations.rename({"T1": "cue/a", "T2": "cue/b", "T0": "cue/a/end"})
+    epochs = mne.Epochs(raw, tmin=-2, tmax=6, baseline=None, verbose=False)
+    for data in (raw, epochs):
+        same(eeg.covariances(data, {"cue/a": "left", "b": "right"}), wanted)
+    with pytest.raises(ValueError, match="is both"):
+        eeg.covariances(raw, ["a", "end"])
+
+
+def test_cues_may_come_from_a_trigger_channel():
+    raw = recording()
+    wanted = eeg.covariances(raw, HANDS)
+    raw.set_annotations(None).set_channel_types({"EOG": "stim"}, on_unit_change="ignore")
+    raw[3, :] = 0
+    raw[3, 1000:1005], raw[3, 3000:3001], raw[3, 4000:4100] = 7, 9, 7
+    same(eeg.covariances(raw, {7: "left", 9: "right"}), wanted)
+
+
+@pytest.mark.parametrize("gain", [1e6, 1e3, 4096])
+@pytest.mark.parametrize("position", [0, 2])
+def test_a_run_in_another_unit_is_rescaled(gain, position):
+    runs = [recording() for _ in range(3)]
+    wanted = eeg.covariances(runs, HANDS)
+    runs[position].apply_function(lambda x: gain * x)
+    same(eeg.covariances(runs, HANDS), wanted)
+
+
+@pytest.mark.parametrize(
+    "spoil", [np.zeros_like, np.ones_like, lambda x: x / 1e3, lambda x: x * 1e6]
+)
+@pytest.mark.parametrize("start", [0, 2500])
+def test_a_channel_that_fails_in_one_run_is_left_out_of_all(spoil, start):
+    runs = [recording(), recording()]
+    wanted = eeg.covariances(runs, HANDS, channels=["C3", "C4"])
+    runs[1][1, start:] = spoil(runs[1].get_data()[1, start:])
+    with pytest.warns(UserWarning, match="'cz'"):
+        same(eeg.covariances(runs, HANDS), wanted)
+    with pytest.raises(ValueError, match="flat or wild"):
+        eeg.covariances(runs, HANDS, channels=["C3", "Cz"])
+
+
+def test_a_channel_of_nan_is_left_out_of_recordings_and_epochs():
+    raw = recording()
+    wanted = eeg.covariances(raw, HANDS, channels=["C3", "C4"])
+    raw[1, :] = np.nan
+    for data in (raw, mne.Epochs(raw, tmin=-2, tmax=6, baseline=None, verbose=False)):
+        same(eeg.covariances(data, HANDS), wanted)
+
+
+def test_a_few_motor_channels_carry_a_strong_subject_to_a_weaker_one(data_dir):
+    def load(subject):
+        files = [data_dir / f"eeg/eegmmidb/{subject}/{subject}R{run:02}.edf" for run in (6, 10, 14)]
+        return eeg.covariances(files, HANDS, channels=["C3", "Cz", "C4", "FCz", "CPz", "Pz"])
+
+    source, target = load("S042"), load("S001")
+    model = TransportClassifier().fit(source.covs, source.y).adapt(target.covs)
+    assert model.score(target.covs, target.y) > 0.85
