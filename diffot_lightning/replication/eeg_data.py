@@ -7,6 +7,7 @@ from pathlib import Path
 
 import mne
 import numpy as np
+import pooch
 from scipy.io import loadmat
 
 from diffot_lightning import eeg
@@ -120,11 +121,12 @@ def _read_mi2(root: Path, download: bool, *, classes: int, sessions: str) -> Coh
     """Data set 2a, from the files that MOABB fetches. Its own reader would go online each time."""
     folder = root / "bci4_2a"
     if download:
-        from moabb.datasets import BNCI2014_001
+        # MOABB's downloader makes ~/mne_data and edits MNE's settings, whatever path it is given.
+        from moabb.datasets.bnci.base import BNCI_URL
 
-        folder.mkdir(parents=True, exist_ok=True)
-        for subject in range(1, 10):
-            BNCI2014_001().data_path(subject, path=str(folder))
+        names = [f"A{subject:02}{session}.mat" for subject in range(1, 10) for session in sessions]
+        for name in (name for name in names if not any(folder.rglob(name))):
+            pooch.retrieve(f"{BNCI_URL}001-2014/{name}", None, name, folder)
     contents = f"A01T.mat to A09E.mat of BNCI 2014-001 {_DOWNLOADS}"
     files, parts = _search(folder, f"A0[1-9][{sessions}].mat", contents), {}
     for file in files:

@@ -146,3 +146,15 @@ def test_table_3_on_bci_iv_2a(data_dir, protocol, floors):
     assert runs["target"].nunique() == 9
     for method, floor in floors.items():
         assert runs[runs["method"] == method]["accuracy"].mean() >= floor
+
+
+def test_downloads_go_to_the_data_folder_and_leave_the_home_alone(tmp_path, monkeypatch):
+    home, asked = tmp_path / "home", []
+    home.mkdir()
+    for name in ("HOME", "_MNE_FAKE_HOME_DIR"):
+        monkeypatch.setenv(name, str(home))
+    monkeypatch.setattr("pooch.retrieve", lambda url, _, name, path: asked.append(path / name))
+    with pytest.raises(FileNotFoundError):  # nothing was really fetched
+        eeg_data.load("mi2", tmp_path / "data", download=True)
+    assert asked == [tmp_path / f"data/eeg/bci4_2a/A0{k}T.mat" for k in range(1, 10)]
+    assert [path for path in home.rglob("*") if path.is_file() or path.name == "mne_data"] == []
