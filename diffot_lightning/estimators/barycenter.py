@@ -36,7 +36,8 @@ class BarycenterTransport(BaseEstimator):
     eps, reg, normalize, class_penalty
         From the barycenter to the target, as in :class:`DiffusionTransport`. WBT calls ``reg`` ε
         and ``class_penalty`` η. ``"auto"`` divides by the maximum when ``reg`` is given. The
-        default scales are narrow because the barycenter is already an average.
+        default scales are narrow: a wide source kernel gives all the points of a class nearly the
+        same cost, so the plan no longer tells them apart.
     max_iter : int
         The most iterations, N_max.
     tol : float
@@ -74,7 +75,7 @@ class BarycenterTransport(BaseEstimator):
         barycenter_eps: Any = (0.01, 0.3, 0.01),
         barycenter_reg: float = 1e-3,
         barycenter_normalize: str | None = "max",
-        eps: Any = (0.05, 0.2, 0.05),
+        eps: Any = (0.01, 0.2, 0.01),
         reg: float | None = None,
         normalize: str | None = "auto",
         class_penalty: float = 0.0,
@@ -191,7 +192,7 @@ class BarycenterTransport(BaseEstimator):
                 cost = self._cost(samples[source], own, points, codes)
                 for rows, columns in self._groups(own, codes):
                     plan = solver(cost[rows][:, columns]).matrix.T.to(values)
-                    total[columns] += plan @ values[source][rows] / plan.sum(1, keepdim=True)
+                    total[columns] += plan @ values[source[rows]] / plan.sum(1, keepdim=True)
                     count[columns] += 1
             means = total / count
             before, points = points, means[:, :width].to(samples)
@@ -225,4 +226,6 @@ class BarycenterTransport(BaseEstimator):
         """
         if own is None or codes is None or not self.class_constraint:
             return [(slice(None), slice(None))]
-        return [(own == code, codes == code) for code in own.unique()]
+        return [
+            (torch.where(own == code)[0], torch.where(codes == code)[0]) for code in own.unique()
+        ]

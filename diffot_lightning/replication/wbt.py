@@ -22,7 +22,8 @@ METHODS = {
     "source-only": "Source only",
     "wbt": "WBT",
     "wbt-from-sources": "WBT, started at the sources",
-    "diffusion-wbt": "Diffusion-WBT",
+    "diffusion-wbt": "Diffusion-WBT, MI2's scales",
+    "diffusion-wbt-default": "Diffusion-WBT, default scales",
 }
 PAPER_TREES = 1000
 
@@ -72,12 +73,14 @@ _NEEDS = {
 
 
 def make_transport(method: str, row: Row, seed: int = 0) -> BarycenterTransport:
-    """WBT as published; from our default start; or from there with the paper's scales for MI2."""
+    """WBT as published; from our default start; or from there with the diffusion cost."""
     settings: dict[str, Any] = dict(zip(Row._fields[:4], row, strict=False))
     if method == "wbt":
         return BarycenterTransport(cost="euclidean", init="noise", random_state=seed, **settings)
     if method == "wbt-from-sources":
         return BarycenterTransport(cost="euclidean", **settings)
+    if method == "diffusion-wbt-default":
+        return BarycenterTransport(**settings)
     scales = paper_settings("mi2", "leave-one-out")
     return BarycenterTransport(eps=scales.eps, barycenter_eps=scales.barycenter_eps, **settings)
 

@@ -5,6 +5,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from diffot_lightning.estimators import BarycenterTransport
 from diffot_lightning.geometry import diffusion_cost
+from diffot_lightning.replication import wbt_data
 
 
 @pytest.fixture
@@ -99,3 +100,14 @@ def test_misuse_is_named(domains):
         BarycenterTransport().fit(Xs, ys, Xt).transform(Xs=Xt)
     with pytest.raises(MemoryError, match="GiB"):
         BarycenterTransport().fit([np.ones((10**6, 1))], [np.ones(10**6)], np.ones((5, 1)))
+
+
+def test_the_default_scales_cost_nothing_on_the_music_genres(data_dir):
+    Xs, ys, Xt, yt = wbt_data.load("music-genre", data_dir).split("f16")
+    problem = [X[::4] for X in Xs], [y[::4] for y in ys], Xt[::4]
+
+    def accuracy(**settings):
+        transport = BarycenterTransport(reg=1e-3, **settings).fit(*problem)
+        return np.mean(transport.classes_[transport.transform_labels().argmax(1)] == yt[::4])
+
+    assert accuracy() > accuracy(cost="euclidean") - 0.02 > accuracy(eps=(0.3, 0.02, 0.02)) + 0.1
