@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         BarycenterTransport,
         DiffusionTransport,
         TransportClassifier,
+        TransportRegressor,
     )
     from diffot_lightning.training.callback import DiffusionOT
     from diffot_lightning.training.classifier import AlignedClassifier
@@ -33,6 +34,7 @@ _ON_DEMAND = {
     "DiffusionOT": "training.callback",
     "DiffusionTransport": "estimators",
     "TransportClassifier": "estimators",
+    "TransportRegressor": "estimators",
     "compare": "training.monitors.compare",
     "rows_to_label": "training.monitors.picking",
 }
@@ -52,6 +54,7 @@ __all__ = [
     "LabelLoss",
     "SquaredError",
     "TransportClassifier",
+    "TransportRegressor",
     "compare",
     "diffusion_cost",
     "rows_to_label",

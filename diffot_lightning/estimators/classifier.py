@@ -1,66 +1,70 @@
 """Transport and a classifier as one scikit-learn estimator."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from scipy.special import softmax
+from sklearn.base import ClassifierMixin
+from sklearn.dummy import DummyClassifier
 from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
-from tqdm import tqdm
 
-from diffot_lightning._tensors import check_choice, check_count
-from diffot_lightning.estimators.barycenter import BarycenterTransport
-from diffot_lightning.estimators.inputs import (
-    check_labels,
-    check_length,
-    check_samples,
-    check_shape,
-    from_torch,
-)
-from diffot_lightning.estimators.recipe import (
-    Standardising,
-    default_classifier,
-    default_transport,
-    looks_linear,
-    only_shares_differ,
-    plan_is_trusted,
-)
-from diffot_lightning.estimators.spd import LogChart, Recentring, check_covariances
-
-_Map = Callable[[np.ndarray], np.ndarray]
+from diffot_lightning._labels import find_classes
+from diffot_lightning._tensors import check_count
+from diffot_lightning.estimators import calibration
+from diffot_lightning.estimators.adapter import ROUTED
+from diffot_lightning.estimators.discriminant import ShrunkDiscriminant
+from diffot_lightning.estimators.domains import Labelled, Target, known_rows
+from diffot_lightning.estimators.frames import Map
+from diffot_lightning.estimators.inputs import check_shares
+from diffot_lightning.estimators.learning import Learner, Placed
+from diffot_lightning.estimators.recipe import default_classifier, looks_linear
+from diffot_lightning.estimators.shift import Mixture
+from diffot_lightning.estimators.weights import at_most
 
 _DEFAULT_REFITS = 2
-_ROUTED: Any = {"sample_domain": True}
+_PROBE_ROWS = 1000  # of each domain, for an estimate of accuracy
+_LEAST_PROBABILITY = 1e-4  # stands for a forest's or a neighbour vote's zero, which has no log
 
 
 def _classifier_has(method: str) -> Callable[[Any], bool]:
     return lambda self: self.classifier is None or hasattr(self.classifier, method)
 
 
-class TransportClassifier(ClassifierMixin, BaseEstimator):
+class TransportClassifier(ClassifierMixin, Learner):
     """Train on labelled sources that have been moved onto an unlabelled target.
 
     It takes vectors or SPD matrices, and one source or many. Matrices are recentred in each domain
     (Equation 16), then moved and classified in the tangent space (Equation 15).
 
     Given both ``transport`` and ``classifier``, it runs just those two, as the paper does.
-    Otherwise it follows a recipe that needs no tuning. Each domain is recentred, and each source
-    is moved by a diffusion plan. Covariances, and wide vectors that the source shows to be
-    linearly separable, get a linear discriminant, which is then refitted to its own labels on the
-    target. Other vectors get a kernel discriminant. The unmoved sources join the training set for
-    the kernel, and whenever the target is short or seems to have other class shares. A target
-    of vectors that differs from a source in those shares alone is left as it is.
+    Otherwise it follows a recipe that needs no tuning. It sets outliers aside, and asks how the
+    target differs from the sources. If other class shares explain the difference, the target stays
+    where it is. If not, it is recentred, and each source is moved onto it by a diffusion plan.
+    Covariances, and wide vectors that the source shows to be linearly separable, get a linear
+    discriminant, which is then refitted to its own labels on the target. Other vectors get a
+    kernel discriminant. The probabilities are tempered to an estimate of the target's accuracy.
 
     Parameters
     ----------
     transport : estimator or "passthrough", optional
         A :class:`DiffusionTransport` or one from ``ot.da``, which is fitted for each source, or a
-        :class:`BarycenterTransport`. ``"passthrough"`` moves nothing.
+        :class:`BarycenterTransport`. ``"passthrough"`` moves no source.
     classifier : estimator, optional
-        Any scikit-learn classifier.
+        Any scikit-learn classifier. One of pyRiemann's, such as ``MDM()``, is given matrices.
+    class_shares : array-like, dict or "source", optional
+        The target's class proportions, in any unit: one for each of ``classes_``, or by label. A
+        class with 0, or that a dict leaves out, is absent. ``"source"`` says that they are the
+        sources'. By default they are estimated.
+    target_domain : id or list of ids, optional
+        The target among ``sample_domain``, or among pyRiemann's encoded labels.
+    use_target_labels : bool
+        Whether ``y`` holds real labels on target rows, with None, NaN or −1 where there is none.
+    adapt_on_predict : bool
+        Whether each call of ``predict`` or ``score`` first adapts to the samples that it is given,
+        as cross-validation over subjects needs. The model itself is left unchanged.
     recenter : "auto" or bool
         Whether each domain is recentred. For vectors that means standardised.
     keep_source : "auto" or bool
@@ -73,261 +77,221 @@ class TransportClassifier(ClassifierMixin, BaseEstimator):
     classes_ : ndarray
         The sources' classes.
     classifier_ : estimator
-        The fitted classifier, which takes recentred vectors.
+        The fitted classifier, which takes recentred samples.
+    adapted_ : bool
+        Whether it has been given a target.
     transports_ : list
         The fitted transports, in the order of the sources' ids. Empty if nothing was moved.
-
-    Notes
-    -----
-    A balanced plan assumes that the target has the sources' classes in similar shares.
     """
 
-    __metadata_request__fit: ClassVar = _ROUTED
-    __metadata_request__predict: ClassVar = _ROUTED
-    __metadata_request__predict_proba: ClassVar = _ROUTED
-    __metadata_request__decision_function: ClassVar = _ROUTED
-    __metadata_request__score: ClassVar = _ROUTED
+    __metadata_request__predict_proba: ClassVar = ROUTED
+    __metadata_request__decision_function: ClassVar = ROUTED
 
     def __init__(
         self,
         transport: Any = None,
         classifier: Any = None,
         *,
+        class_shares: Any = None,
+        target_domain: Any = None,
+        use_target_labels: bool = False,
+        adapt_on_predict: bool = False,
         recenter: str | bool = "auto",
         keep_source: str | bool = "auto",
         refits: str | int = "auto",
     ) -> None:
         self.transport = transport
         self.classifier = classifier
+        self.class_shares = class_shares
+        self.target_domain = target_domain
+        self.use_target_labels = use_target_labels
+        self.adapt_on_predict = adapt_on_predict
         self.recenter = recenter
         self.keep_source = keep_source
         self.refits = refits
 
-    def fit(self, X: Any, y: Any, sample_domain: Any = None) -> Self:
-        """Learn from the sources, and adapt to the target if there is one.
-
-        Parameters
-        ----------
-        X : array-like, shape (n, d) or (n, c, c)
-            The samples of all domains.
-        y : array-like, shape (n,)
-            Their classes. Entries on target rows are ignored, whatever they hold.
-        sample_domain : array-like of int, shape (n,), optional
-            Each sample's domain: negative for the target, and otherwise a source. By default
-            all samples are one source. With no target, call :meth:`adapt` later.
-        """
-        self._check_settings()
-        samples = self._check(X, "X", reset=True)
-        if y is None:
-            raise ValueError(
-                "TransportClassifier requires y to be passed, but the target y is None."
-            )
-        domains = _check_domains(sample_domain, len(samples))
-        ids, sizes = np.unique(domains[domains >= 0], return_counts=True)
-        if not len(ids):
-            raise ValueError("sample_domain is negative throughout. Give sources positive ids.")
-        # In a list, one piece of text on a target row would turn every label into text.
-        y = np.array(from_torch(y), object) if isinstance(y, list) and (domains < 0).any() else y
-        y = column_or_1d(check_length(y, "y", len(samples)), warn=True)
-        labels = check_labels(y[domains >= 0], "y", int((domains >= 0).sum()))
-        check_classification_targets(labels)
-        self.classes_, source_domains = np.unique(labels), domains[domains >= 0]
-
-        largest = ids[sizes.argmax()]
-        self._linear = self._by_recipe and looks_linear(
-            samples[domains == largest], labels[source_domains == largest]
-        )
-        self._chart = LogChart.fit(samples[domains >= 0]) if samples.ndim == 3 else None
-        self._source_maps = {k: self._fit_map(samples[domains == k]) for k in ids}
-        self._sources = [self._source_maps[k](samples[domains == k]) for k in ids]
-        self._labels = [labels[source_domains == k] for k in ids]
-        if (domains < 0).any():
-            return self._adapt(samples[domains < 0], domains[domains < 0])
-
-        # Later samples may come from any domain, so one map must serve them all.
-        pooled = self._source_maps[ids[0]] if len(ids) == 1 else self._fit_map(samples)
-        self._maps: dict[int, _Map] | None = None
-        self._default_map: _Map | None = pooled
-        self.transports_: list[Any] = []
-        self.classifier_ = self._new_classifier().fit(pooled(samples), labels)
-        return self
-
-    def adapt(self, X_target: Any) -> Self:
-        """Adapt to the unlabelled samples of a new subject or recording.
-
-        This starts again from the sources, so nothing of an earlier target remains.
-        """
-        check_is_fitted(self)
-        self._check_settings()
-        samples = self._check(X_target, "X_target")
-        return self._adapt(samples, np.full(len(samples), -1))
-
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """Predict each sample's class, independently of the others.
 
-        Samples are taken to come from the target, unless ``sample_domain`` says otherwise.
+        Samples are taken to come from the target, unless ``sample_domain`` says otherwise. An id
+        that was not fitted is a new domain, and a copy of the model adapts to its samples first.
         """
-        vectors = self._vectors(X, sample_domain)
-        return self.classifier_.predict(vectors)
+        return self._apply(lambda own, rows: own._predict(own.classifier_, rows), X, sample_domain)
 
     @available_if(_classifier_has("predict_proba"))
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """The classifier's probabilities, of shape (n, classes)."""
-        vectors = self._vectors(X, sample_domain)
-        return self.classifier_.predict_proba(vectors)
+        """The probabilities, of shape (n, classes)."""
+        return self._apply(TransportClassifier._probabilities, X, sample_domain)
 
     @available_if(_classifier_has("decision_function"))
     def decision_function(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """The classifier's scores."""
-        vectors = self._vectors(X, sample_domain)
-        return self.classifier_.decision_function(vectors)
+        return self._apply(TransportClassifier._decisions, X, sample_domain)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """The accuracy of :meth:`predict`."""
         predicted = self.predict(X, sample_domain)
-        return accuracy_score(from_torch(y), predicted, sample_weight=sample_weight)
+        return accuracy_score(self._truth(y), predicted, sample_weight=sample_weight)
 
     @property
-    def _by_recipe(self) -> bool:
-        return self.transport is None or self.classifier is None
+    def _given(self) -> Any:
+        return self.classifier
+
+    @property
+    def _shares_are_the_sources(self) -> bool:
+        return isinstance(self.class_shares, str) and self.class_shares == "source"
+
+    def _default_model(self) -> ShrunkDiscriminant:
+        return default_classifier(self._linear)
 
     def _check_settings(self) -> None:
-        check_choice("recenter", self.recenter, ("auto", True, False))
-        check_choice("keep_source", self.keep_source, ("auto", True, False))
+        super()._check_settings()
         if self.refits != "auto":
             check_count("refits", self.refits, least=0)
-        if self.transport not in (None, "passthrough") and not hasattr(self.transport, "transform"):
+
+    def _known(
+        self, X: np.ndarray, y: np.ndarray, weights: np.ndarray, source_labels: np.ndarray
+    ) -> Labelled | None:
+        is_class = any(label in (-1, "-1") for label in np.unique(source_labels).tolist())
+        return known_rows(X, y, weights, None if is_class else -1)
+
+    def _prepare(self, sources: dict[Any, Labelled]) -> Map:
+        pooled = Labelled.join(list(sources.values()))
+        check_classification_targets(pooled.y)
+        self.classes_ = find_classes(pooled.y, pooled.X.reshape(len(pooled), -1))[0]
+        if self.classes_ is None:
             raise ValueError(
-                f"transport is {self.transport!r}. Pass a DiffusionTransport, a "
-                "BarycenterTransport or 'passthrough'; a classifier is the second argument."
+                "y looks continuous: it has many values, and similar samples have similar ones. "
+                "Use TransportRegressor or, if they are classes, pass them as text."
             )
+        if self.class_shares is not None and not self._shares_are_the_sources:
+            check_shares(self.class_shares, self.classes_)
+        self._linear = self._by_recipe and looks_linear(max(sources.values(), key=len))
+        self._source_sharpness: float | None = None
+        return self.classes_.searchsorted
 
-    def _check(self, X: Any, name: str, *, reset: bool = False) -> np.ndarray:
-        samples = check_samples(X, name)
-        if reset:
-            self._shape = samples.shape[1:]
-        if samples.ndim == 3 or len(self._shape) == 2:
-            check_shape(samples, name, self._shape)
-        # For vectors, scikit-learn compares the columns' names and number in its usual words.
-        validate_data(
-            self, X if hasattr(X, "columns") else samples, reset=reset, skip_check_array=True
-        )
-        return check_covariances(samples, name) if samples.ndim == 3 else samples
+    def _adapt_to(self, targets: dict[Any, Target]) -> dict[Any, Map]:
+        for k, target in targets.items():
+            if target.known:
+                index = {label: code for code, label in enumerate(self.classes_.tolist())}
+                codes = [index.get(label) for label in target.known.y.tolist()]
+                if None in codes:
+                    raise ValueError(
+                        f"The target has the label {target.known.y.tolist()[codes.index(None)]!r}, "
+                        f"but the sources' classes are {self.classes_[:20].tolist()}. Mark a "
+                        "sample that has none of them with None."
+                    )
+                known = Labelled(target.known.X, self.classes_[codes], target.known.weights)
+                targets[k] = Target(target.X, known)
+        return super()._adapt_to(targets)
 
-    def _fit_map(self, samples: np.ndarray) -> _Map:
-        """The map from one domain's samples to the vectors that are moved and classified."""
-        if self._chart:
-            return Recentring.fit(samples) if self.recenter else self._chart.to_vectors
-        if _unless_given(self.recenter, self._by_recipe):
-            return Standardising.fit(samples, each_feature=not self._linear)
-        return np.asarray
+    def _known_shares(self, mixture: Mixture) -> np.ndarray | None:
+        if self._shares_are_the_sources:
+            return mixture.shares
+        return None if self.class_shares is None else check_shares(self.class_shares, self.classes_)
 
-    def _new_classifier(self) -> Any:
-        if self.classifier is None:
-            return default_classifier(self._linear)
-        return clone(self.classifier)
+    def _plan_shares(self, placed: Placed) -> np.ndarray:
+        """The shares that the target is predicted to have: a plan forces its own on any target."""
+        if self.class_shares is not None or not self._by_recipe or len(self._shape) == 2:
+            return placed.shares
+        guesses = self._predict(self._source_model, placed.rows)
+        counts = np.bincount(self._frame.strata(guesses), minlength=len(self.classes_))
+        return (counts + placed.shares) / (len(guesses) + 1)
 
-    def _adapt(self, samples: np.ndarray, domains: np.ndarray) -> Self:
-        ids, counts = np.unique(domains, return_counts=True)
-        if counts.min() < max(2, len(self.classes_)):
-            raise ValueError(
-                f"The target has {counts.min()} sample(s) for {len(self.classes_)} classes. Adapt "
-                "on a batch that holds every class; predict then takes one sample at a time."
-            )
-        twin = self._twin_map(samples)
-        if twin is not None:
-            model = self._new_classifier()
-            model.fit(np.concatenate(self._sources), np.concatenate(self._labels))
-            return self._serve(model, [], dict.fromkeys(ids, twin))
-
-        maps = {k: self._fit_map(samples[domains == k]) for k in ids}
-        target = np.concatenate([maps[k](samples[domains == k]) for k in ids])
-        trusted = self._by_recipe and plan_is_trusted(
-            np.concatenate(self._sources), np.concatenate(self._labels), target, self._linear
-        )
-        default = default_transport(target.shape[1], sharp=trusted and not self._linear)
-        moved, transports = self._move(self.transport or default, target)
-
-        own_linear = self.classifier is None and self._linear
-        keep = _unless_given(self.keep_source, self._by_recipe and not (own_linear and trusted))
-        copies = [moved, self._sources] if keep and transports else [moved]
-        classifier = self._new_classifier().fit(
-            np.concatenate([X for copy in copies for X in copy]),
-            np.concatenate(self._labels * len(copies)),
-        )
-        for _ in range(_unless_given(self.refits, _DEFAULT_REFITS if own_linear else 0)):
-            guesses = classifier.predict(target)
-            if len(np.unique(guesses)) < len(self.classes_):
-                break  # a refit would forget the class that no sample was given
-            classifier = self._new_classifier().fit(target, guesses)
-        return self._serve(classifier, transports, maps)
-
-    def _twin_map(self, samples: np.ndarray) -> _Map | None:
-        """The map of a source of vectors that differs from ``samples`` only in class shares."""
-        if self.transport is not None or self.recenter != "auto" or self._chart:
-            return None
-        sources = zip(self._source_maps.values(), self._sources, self._labels, strict=True)
-        return next((own for own, X, y in sources if only_shares_differ(X, y, own(samples))), None)
-
-    def _serve(self, classifier: Any, transports: list[Any], maps: dict[int, _Map]) -> Self:
-        """Make ``classifier`` the one that predicts, for the targets that have these ``maps``."""
-        self.classifier_, self.transports_ = classifier, transports
-        self._maps = self._source_maps | maps
-        self._default_map = next(iter(maps.values())) if len(maps) == 1 else None
-        return self
-
-    def _move(self, transport: Any, target: np.ndarray) -> tuple[list[np.ndarray], list[Any]]:
-        """The sources in the target domain, and the transports that took them there."""
-        if transport == "passthrough":
-            return self._sources, []
-        template = clone(transport)
-        if self._chart and getattr(template, "metric", None) == "logeuclid":
-            template.set_params(metric="sqeuclidean")  # the same distance, on tangent vectors
+    def _guide(self, labels: np.ndarray) -> np.ndarray:
         # POT reads the label −1 as "unlabelled", so transports are given the classes' indices.
-        codes = [np.searchsorted(self.classes_, labels) for labels in self._labels]
-        problems: list[Any] = list(zip(self._sources, codes, strict=True))
-        if isinstance(template, BarycenterTransport):
-            problems = [(self._sources, codes)]
+        return self._frame.strata(labels)
 
-        quiet = len(problems) == 1 or not getattr(template, "progress", True)
-        moved, transports = [], []
-        for X, y in tqdm(problems, "Sources", delay=2, disable=quiet):
-            transports.append(clone(template).fit(Xs=X, ys=y, Xt=target))
-            moved.append(transports[-1].transform(Xs=X))
-        return moved, transports
+    def _train(self, rows: Labelled, known: Labelled | None = None) -> Any:
+        if len(self.classes_) > 1 and known is None and (rows.y == rows.y[0]).all():
+            return DummyClassifier().fit(rows.X, rows.y)
+        return super()._train(rows, known)
 
-    def _vectors(self, X: Any, sample_domain: Any) -> np.ndarray:
-        check_is_fitted(self, "classifier_")
-        samples = self._check(X, "X")
-        if sample_domain is None or self._maps is None:
-            if self._default_map is None:
-                raise ValueError("Several targets were fitted. Pass sample_domain to say which.")
-            return self._default_map(samples)
+    def _refine(self, model: Any, placed: Placed, sources: Labelled) -> Any:
+        """Refit ``model`` to its own labels on the target."""
+        refits: Any = self.refits
+        if refits == "auto":
+            refits = _DEFAULT_REFITS * (self.classifier is None and self._linear and placed.evident)
+        present = placed.shares[self._frame.strata(sources.y)] > 0
+        guesses = np.empty(0)
+        for _ in range(refits):
+            earlier, guesses = guesses, self._predict(model, placed.rows)
+            if np.array_equal(earlier, guesses):
+                break
+            rows = Labelled(placed.rows, guesses, np.ones(len(guesses)))
+            if not self._leans_on(placed) or len(np.unique(guesses)) < len(self.classes_):
+                rows = rows.weighted(sources.weights.sum() / len(rows))
+                rows = Labelled.join([rows, sources.weighted(present)])
+            if self.class_shares is not None:
+                codes = self._frame.strata(rows.y)
+                mass = np.bincount(codes, rows.weights, len(self.classes_))
+                rows = rows.weighted(placed.shares[codes] * mass.sum() / mass[codes])
+            model = self._train(rows, placed.known)
+        return model
 
-        domains = _check_domains(sample_domain, len(samples))
-        vectors = np.empty((len(samples), self._sources[0].shape[1]))
-        for k in np.unique(domains):
-            recentre = self._maps.get(k, self._default_map if k < 0 else None)
-            if recentre is None:
-                raise ValueError(
-                    f"Domain {k} was not fitted; the ids were {[int(k) for k in self._maps]}. "
-                    "Call adapt on its samples, then predict without sample_domain."
-                )
-            vectors[domains == k] = recentre(samples[domains == k])
-        return vectors
+    def _serve(self, model: Any, placed: Placed | None) -> None:
+        self.classifier_, self._sharpness = model, None
+        if not (self._by_recipe and hasattr(model, "predict_proba")):
+            return
+        if self._source_sharpness is None:
+            self._source_sharpness = calibration.held_out_sharpness(
+                self._frame.joined(), self.classes_, self._train, self._scores
+            )
+        self._sharpness = self._source_sharpness
+        if placed and placed.evident:
+            rows = placed.rows[at_most(_PROBE_ROWS, len(placed.rows))]
+            scores = self._scores(model, rows)
+            accuracy = self._likely_accuracy(rows, self.classes_[scores.argmax(1)], placed.shares)
+            self._sharpness = calibration.sharpness_for(scores, accuracy)
 
+    def _likely_accuracy(self, rows: np.ndarray, guesses: np.ndarray, shares: np.ndarray) -> float:
+        """How many ``guesses`` are right, by the lower of two estimates that both run high.
 
-def _unless_given(setting: Any, default: Any) -> Any:
-    return default if setting == "auto" else setting
+        One is the confidence of the sources' own model. The other is the accuracy on the sources
+        of a model that learnt from the guesses alone (reverse validation).
+        """
+        scores = self._source_sharpness * self._scores(self._source_model, rows)
+        forward = calibration.confidence(np.where(shares > 0, scores, -np.inf))
+        sources = self._frame.joined()
+        sources = sources[np.isin(sources.y, guesses)]
+        sources = sources[at_most(_PROBE_ROWS, len(sources))]
+        right = self._default_model().fit(rows, guesses).predict(sources.X) == sources.y
+        codes = np.unique(sources.y, return_inverse=True)
+        recalls = np.bincount(codes[1], right) / np.bincount(codes[1])
+        backward = np.average(recalls, weights=[np.sum(guesses == k) for k in codes[0]])
+        return calibration.hedged(min(forward, backward), len(rows), int((shares > 0).sum()))
 
+    def _predict(self, model: Any, rows: np.ndarray) -> np.ndarray:
+        return model.predict(self._inputs(rows))
 
-def _check_domains(sample_domain: Any, count: int) -> np.ndarray:
-    if sample_domain is None:
-        return np.ones(count, np.int64)
-    domains = check_length(sample_domain, "sample_domain", count)
-    if domains.ndim != 1 or domains.dtype.kind not in "iuf" or (domains % 1 != 0).any():
-        raise ValueError(
-            f"sample_domain holds {domains.dtype} values such as {domains[0]}. Give each sample a "
-            "whole number: positive for a source, negative for the target."
-        )
-    return domains.astype(np.int64)
+    def _widen(self, model: Any, columns: np.ndarray, filler: float) -> np.ndarray:
+        """Add columns for the classes that ``model`` never saw."""
+        if columns.shape[1] == len(self.classes_):
+            return columns
+        wide = np.full((len(columns), len(self.classes_)), filler)
+        wide[:, self._frame.strata(model.classes_)] = columns
+        return wide
+
+    def _scores(self, model: Any, rows: np.ndarray) -> np.ndarray:
+        """Log probabilities, up to a constant in each row."""
+        if isinstance(model, ShrunkDiscriminant):
+            return self._widen(model, model.scores(rows), -np.inf)
+        chances = model.predict_proba(self._inputs(rows))
+        return self._widen(model, np.log(chances + _LEAST_PROBABILITY), -np.inf)
+
+    def _probabilities(self, rows: np.ndarray) -> np.ndarray:
+        model = self.classifier_
+        if self._sharpness is None:
+            return self._widen(model, model.predict_proba(self._inputs(rows)), 0.0)
+        return softmax(self._sharpness * self._scores(model, rows), axis=1)
+
+    def _decisions(self, rows: np.ndarray) -> np.ndarray:
+        model = self.classifier_
+        if len(model.classes_) == len(self.classes_):
+            return model.decision_function(self._inputs(rows))
+        lowest, scores = np.finfo(float).min, np.zeros((len(rows), 1))
+        if len(model.classes_) > 1:
+            scores = model.decision_function(self._inputs(rows))
+            scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+        scores = self._widen(model, scores, lowest)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores

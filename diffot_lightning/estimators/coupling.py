@@ -36,7 +36,9 @@ def rescale(cost: Tensor, normalize: str | None) -> Tensor:
     return cost.div_(unit) if unit > 0 else cost
 
 
-def group_lasso_plan(cost: Tensor, codes: Tensor, solver: Sinkhorn, penalty: float) -> Tensor:
+def group_lasso_plan(
+    cost: Tensor, codes: Tensor, solver: Sinkhorn, penalty: float, mass: Any = None
+) -> Tensor:
     """The entropic plan that also pays ``penalty`` × Σ ‖plan[class, column]‖ (Courty et al., 2016).
 
     Each step of this conditional gradient method solves the problem with the penalty linearised.
@@ -52,10 +54,10 @@ def group_lasso_plan(cost: Tensor, codes: Tensor, solver: Sinkhorn, penalty: flo
         linear = logs.mul_(solver.reg).add_(cost).mul_(plan).sum(1).double().sum()
         return float(linear + penalty * norms(plan).sum())
 
-    plan = solver(cost).matrix
+    plan = solver(cost, mass).matrix
     for _ in range(_LASSO_STEPS):
         slope = plan / norms(plan).clamp_min_(torch.finfo(plan.dtype).tiny ** 0.5)[codes]
-        best = solver(slope.mul_(penalty).add_(cost)).matrix
+        best = solver(slope.mul_(penalty).add_(cost), mass).matrix
         step = minimize_scalar(objective, bounds=(0, 1), args=(plan, best), options={"xatol": 0.02})
         moved = step.x * float(torch.dist(plan, best, 1))
         plan.lerp_(best, float(step.x))

@@ -4,17 +4,30 @@ Transport averages target samples, so its output has far less spread than the ta
 a kernel width fitted to that spread misjudges the target; class means do not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import solve
+from scipy.linalg import cho_factor, cho_solve
+from scipy.sparse import csr_array
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.kernel_approximation import Nystroem
 from sklearn.utils import gen_batches
 
-_BATCH = 8192
+from diffot_lightning.estimators.kernel import BATCH, KernelFeatures
+
+_LARGE = 2048  # rows and columns, from which a product is worth float32's speed
+
+
+def _gram(rows: np.ndarray) -> np.ndarray:
+    """``rows @ rows.T``. Shrinkage dwarfs the rounding of a large one."""
+    rows = rows.astype(np.float32) if min(rows.shape) >= _LARGE else rows
+    return (rows @ rows.T).astype(np.float64, copy=False)
+
+
+def class_sums(rows: np.ndarray, codes: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """The weighted sum of each of ``count`` classes' rows, of shape (count, d)."""
+    return csr_array((weights, (codes, np.arange(len(codes)))), (count, len(codes))) @ rows
 
 
 class ShrunkDiscriminant(ClassifierMixin, BaseEstimator):
@@ -28,71 +41,80 @@ class ShrunkDiscriminant(ClassifierMixin, BaseEstimator):
     shrinkage : float
         How far the covariance is drawn towards a multiple of the identity, above 0 and up to 1.
     landmarks : int
-        If positive, the features are exp(−‖x − z‖² / v) for up to this many training rows z,
-        whitened (Nyström's method), where v is the mean squared distance between rows.
+        If positive, the features are those of a Gaussian kernel at up to this many training rows.
     """
 
     def __init__(self, shrinkage: float = 0.9, landmarks: int = 0) -> None:
         self.shrinkage = shrinkage
         self.landmarks = landmarks
 
-    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
-        """Fit on (n, d) rows and their (n,) classes."""
-        self.classes_, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-        count = min(self.landmarks, len(X))
-        self._kernel: Nystroem | None = None
-        if count:
-            gamma = 1 / (2 * float(X.var(0).sum()) or 1)
-            self._kernel = Nystroem(gamma=gamma, n_components=count, random_state=0).fit(X)
-        width = count or X.shape[1]
-
-        means = np.zeros((len(counts), width))
-        few = len(X) < min(width, _BATCH)
-        moments: Any = None if few else np.zeros((width, width))
-        for rows, features in self._batches(X):
-            means += (codes[rows] == np.arange(len(counts))[:, None]) @ features
-            if not few:
-                moments += features.T @ features
-        means /= counts[:, None]
-
-        keep = (1 - self.shrinkage) / len(X)
-        if few:  # one batch, and Woodbury's identity gives an n × n system
-            residuals = features - means[codes]
-            gram = residuals @ residuals.T
-            ridge = self._ridge(gram.trace() / len(X), means)
-            inner = solve(keep * gram + ridge * np.eye(len(X)), residuals @ means.T, assume_a="pos")
-            weights = (means.T - keep * residuals.T @ inner) / ridge
-        else:
-            scatter = moments - (means.T * counts) @ means
-            ridge = self._ridge(scatter.trace() / len(X), means)
-            weights = solve(keep * scatter + ridge * np.eye(width), means.T, assume_a="sym")
-        self.coef_ = weights.T
-        self.intercept_ = np.log(counts / len(X)) - (means * self.coef_).sum(1) / 2
+    def fit(self, X: np.ndarray, y: np.ndarray, sample_weight: np.ndarray | None = None) -> Self:
+        """Fit on (n, d) rows, their (n,) classes and their positive weights."""
+        self.fit_precision(X, y, sample_weight)
         return self
 
-    def _ridge(self, variance: float, means: np.ndarray) -> float:
+    def fit_precision(
+        self, X: np.ndarray, y: np.ndarray, sample_weight: np.ndarray | None = None
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """Fit, and return the product with the shrunk covariance's inverse, which is not kept."""
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        weights = np.ones(len(X)) if sample_weight is None else sample_weight
+        weights = weights / weights.sum()
+        shares = np.bincount(codes, weights)
+        self._kernel = KernelFeatures.fit(X, weights, self.landmarks) if self.landmarks else None
+        width = len(self._kernel.landmarks) if self._kernel else X.shape[1]
+
+        means = np.zeros((len(shares), width))
+        few = len(X) < min(width, BATCH)
+        moments: Any = None if few else np.zeros((width, width))
+        for rows, features in self._batches(X):
+            means += class_sums(features, codes[rows], weights[rows], len(shares))
+            if not few:
+                moments += _gram((features * np.sqrt(weights[rows])[:, None]).T)
+        means /= shares[:, None]
+
+        if few:  # one batch, and Woodbury's identity gives an n × n system
+            residuals = (features - means[codes]) * np.sqrt(weights)[:, None]
+            system = _gram(residuals)
+        else:
+            system = moments - (means.T * shares) @ means
         # Classes that have collapsed to points leave no variance, and the rule is nearest mean.
         least = 1e-9 * float(np.square(means).sum()) or 1.0
-        return self.shrinkage * max(variance, least) / means.shape[1]
+        ridge, keep = self.shrinkage * max(system.trace(), least) / width, 1 - self.shrinkage
+        system *= keep
+        system.flat[:: len(system) + 1] += ridge
+        factor = cho_factor(system.T, overwrite_a=True, check_finite=False)
+
+        def precision(columns: np.ndarray) -> np.ndarray:
+            if few:
+                inner = cho_solve(factor, residuals @ columns, check_finite=False)
+                return (columns - keep * residuals.T @ inner) / ridge
+            return cho_solve(factor, columns, check_finite=False)
+
+        self.coef_ = precision(means.T).T
+        self.intercept_ = np.log(shares) - (means * self.coef_).sum(1) / 2
+        return precision
 
     def _batches(self, X: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        for rows in gen_batches(len(X), _BATCH):
+        for rows in gen_batches(len(X), BATCH):
             features = X[rows].astype(np.float64, copy=False)
             yield rows, self._kernel.transform(features) if self._kernel else features
 
-    def _scores(self, X: np.ndarray) -> np.ndarray:
-        parts = [features @ self.coef_.T for _, features in self._batches(X)]
-        return np.concatenate(parts) + self.intercept_
+    def scores(self, X: np.ndarray) -> np.ndarray:
+        """Log probabilities of shape (n, classes), up to a constant in each row."""
+        if self._kernel:
+            return self._kernel.transform(X, then=self.coef_.T) + self.intercept_
+        return X @ self.coef_.T + self.intercept_
 
     def decision_function(self, X: np.ndarray) -> np.ndarray:
         """Scores of shape (n, classes), or for two classes the second's log odds, (n,)."""
-        scores = self._scores(X)
+        scores = self.scores(X)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict_proba(self, X: np.ndarray) -> np.ndarray:
         """Probabilities of shape (n, classes)."""
-        return softmax(self._scores(X), axis=1)
+        return softmax(self.scores(X), axis=1)
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         """The likeliest class of each row."""
-        return self.classes_[self._scores(X).argmax(1)]
+        return self.classes_[self.scores(X).argmax(1)]

@@ -95,10 +95,28 @@ def check_labels(y: Any, name: str, count: int) -> np.ndarray:
     return labels[:, 0] if labels.shape == (count, 1) else labels
 
 
-def check_memory(rows: int, columns: int, itemsize: int, fix: str) -> None:
+def check_shares(shares: Any, classes: np.ndarray) -> np.ndarray:
+    """Return one share for each of ``classes``, from a sequence or from a mapping by label."""
+    labels = classes.tolist()
+    if hasattr(shares, "items"):
+        given = dict(shares.items())
+        if unknown := [label for label in given if label not in labels]:
+            raise ValueError(f"class_shares names {unknown}, but the classes are {labels[:20]}.")
+        shares = [given.get(label, 0) for label in labels]
+    values = np.asarray(from_torch(shares))
+    usable = values.dtype.kind in "biuf" and values.shape == classes.shape
+    if not (usable and np.isfinite(values).all() and values.min() >= 0 and values.any()):
+        raise ValueError(
+            f"class_shares is {shares!r}. Pass 'source', a dict by label, or a number for each of "
+            f"the {len(labels)} classes, with none negative and not all 0."
+        )
+    return values / values.sum(dtype=np.float64)
+
+
+def check_memory(rows: int, columns: int, itemsize: int, fix: str, blocks: int = 1) -> None:
     """Refuse a dense problem that would not fit, before any of it is allocated."""
     # The cost, the solver's two copies and the plan; or a domain's own distances and their copy.
-    needed = itemsize * max(4 * rows * columns, 2 * max(rows, columns) ** 2)
+    needed = itemsize * max((3 + blocks) * rows * columns, 2 * max(rows, columns) ** 2)
     free = psutil.virtual_memory().available
     if needed > free:
         raise MemoryError(

@@ -37,7 +37,7 @@ class Space:
                 f"metric is {metric!r}, but each sample of {name} has shape {shape}. Use "
                 "'logeuclid' for SPD matrices and 'sqeuclidean' for vectors."
             )
-        space = cls(shape, column_names(first))
+        space = cls(shape, next(filter(None, map(column_names, domains.values())), None))
         samples = [space._check(X, name) for name, X in domains.items()]
         if fitting == "sqeuclidean":
             dtype = np.result_type(*samples)

@@ -5,8 +5,9 @@ trial of a recording, and a short window removes different ones from each.
 """
 
 import math
+import warnings
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -60,6 +61,43 @@ def _flatten(matrices: np.ndarray) -> np.ndarray:
     return matrices[:, rows, columns] * weights
 
 
+def without_power(vector: np.ndarray) -> np.ndarray:
+    """A tangent vector less its multiple of the identity, which is all that units change."""
+    diagonal = _flatten(np.eye(_channels(len(vector)))[None])[0]
+    return vector - diagonal * (vector @ diagonal) / (diagonal @ diagonal)
+
+
+def _channels(width: int) -> int:
+    return math.isqrt(2 * width)
+
+
+def covariances_like(X: Any, name: str, sources: np.ndarray) -> Any:
+    """``X`` itself or, if it holds epochs, their covariances in the manner of the ``sources``.
+
+    A pipeline transforms its main input alone, unless its ``transform_input`` names others, so
+    MOABB's target arrives as it was recorded. Of pyRiemann's three usual estimators, the one whose
+    matrices are conditioned most like the sources' is taken to have made those.
+    """
+    X = X.get_data() if hasattr(X, "get_data") else X
+    shape = np.shape(X)
+    if len(shape) != 3 or shape[1] == shape[2]:
+        return X
+    fix = f"Give the pipeline transform_input=[{name!r}], so that it treats them as it treats X."
+    if sources.shape[1:] != (shape[1],) * 2:
+        raise ValueError(f"{name} holds epochs of shape {shape}, which X does not. {fix}")
+    from pyriemann.estimation import Covariances
+
+    def condition(matrices: np.ndarray) -> float:
+        eigenvalues = np.linalg.eigvalsh(matrices)
+        return float(np.median(np.log(np.maximum(eigenvalues[:, 0] / eigenvalues[:, -1], 1e-13))))
+
+    made = {kind: Covariances(kind).transform(np.asarray(X)) for kind in ("scm", "oas", "lwf")}
+    wanted = condition(sources)
+    kind = min(made, key=lambda kind: abs(condition(made[kind]) - wanted))
+    warnings.warn(f"{name} holds epochs, so Covariances({kind!r}) was applied. {fix}", stacklevel=2)
+    return made[kind]
+
+
 @dataclass(frozen=True)
 class LogChart:
     """Vectors whose distances and means are the log-Euclidean ones of the matrices."""
@@ -77,6 +115,11 @@ class LogChart:
         level = _rounding_level(eigenvalues)
         real = np.where(eigenvalues > level * eigenvalues[:, -1:], eigenvalues, np.inf)
         return cls(matrices.shape[-1], level, float(np.median(real.min(1))))
+
+    @classmethod
+    def for_width(cls, width: int) -> Self:
+        """A chart that only maps vectors of this width back to matrices."""
+        return cls(_channels(width), 0.0, 0.0)
 
     def to_vectors(self, matrices: np.ndarray) -> np.ndarray:
         """Map (n, c, c) matrices to (n, c(c+1)/2) vectors."""
@@ -108,7 +151,7 @@ class Recentring:
     whitener: np.ndarray
 
     @classmethod
-    def fit(cls, matrices: np.ndarray) -> Self:
+    def fit(cls, matrices: np.ndarray, weights: np.ndarray | None = None) -> Self:
         """Estimate the mean of (n, c, c) ``matrices``."""
         try:
             from pyriemann.geometry.base import invsqrtm
@@ -123,8 +166,23 @@ class Recentring:
         variances, basis = np.linalg.eigh((matrices / eigenvalues[:, -1:, None]).mean(0))
         spanned = variances > _rounding_level(eigenvalues) * variances[-1]
         basis, variances = basis[:, spanned], variances[spanned]
-        mean = mean_riemann(_full_rank(matrices, basis, variances), tol=1e-6)
+        mean = mean_riemann(_full_rank(matrices, basis, variances), tol=1e-6, sample_weight=weights)
         return cls(basis, variances, invsqrtm(mean))
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The Riemannian mean, among the channels."""
+        root = self.basis @ np.linalg.inv(self.whitener)
+        return root @ root.T
+
+    def unit_of(self, other: Self) -> float:
+        """The factor that brings this domain to the ``other``'s unit.
+
+        It is a power of 100 where that is near, so that a real difference in power survives.
+        """
+        ratio = np.trace(other.mean) / np.trace(self.mean)
+        decimal = 100.0 ** np.round(np.log10(ratio) / 2)
+        return float(decimal if 0.5 < ratio / decimal < 2 else ratio)
 
     def __call__(self, matrices: np.ndarray) -> np.ndarray:
         """Map (n, c, c) matrices to (n, c(c+1)/2) vectors, each independently of the others."""

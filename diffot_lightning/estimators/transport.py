@@ -16,7 +16,11 @@ from diffot_lightning.estimators.blocks import Block, BlockPlan, pair_up
 from diffot_lightning.estimators.coupling import group_lasso_plan, make_cost, rescale
 from diffot_lightning.estimators.inputs import check_labels, check_memory
 from diffot_lightning.estimators.space import Space
+from diffot_lightning.estimators.weights import check_weights, is_uniform
 from diffot_lightning.solvers import Sinkhorn, Solver
+
+_MOST_ENTRIES = 2**28  # that all the blocks of a plan hold together: 1 GiB
+_LEAST_BLOCK = 100  # rows. A smaller block is too coarse a sample of a domain
 
 
 class DiffusionTransport(BaseEstimator):
@@ -46,7 +50,8 @@ class DiffusionTransport(BaseEstimator):
         The weight η of a group lasso that draws each target sample's mass from one class.
     block_size : int or None
         With more rows than this in either domain, both are dealt into random blocks, which are
-        solved one by one in float32. None always solves one dense problem.
+        solved one by one in float32. They shrink to keep a plan within 1 GiB. None always solves
+        one dense problem.
     random_state : int, RandomState or None
         Seeds the dealing into blocks.
     progress : bool
@@ -94,7 +99,9 @@ class DiffusionTransport(BaseEstimator):
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, Xs: Any = None, ys: Any = None, Xt: Any = None) -> Self:
+    def fit(
+        self, Xs: Any = None, ys: Any = None, Xt: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Find the plan.
 
         Parameters
@@ -103,11 +110,15 @@ class DiffusionTransport(BaseEstimator):
             The source and the target.
         ys : array-like, shape (n,), optional
             The source's labels. Without classes, the source's walk goes to neighbours.
+        sample_weight : array-like, shape (n,), optional
+            Each source sample's mass, in any unit.
         """
         space, (source, target) = Space.fit({"Xs": Xs, "Xt": Xt}, self.metric)
         labels = None if ys is None else check_labels(ys, "ys", len(source)).copy()
         classes, codes = find_classes(labels, source)
-        self.coupling_ = self._couple(source, codes, target)
+        self.coupling_ = self._couple(
+            source, codes, target, check_weights(sample_weight, len(source))
+        )
         self.classes_ = classes
         self._space, self._source, self._target, self._labels = space, source, target, labels
 
@@ -156,32 +167,37 @@ class DiffusionTransport(BaseEstimator):
         nearest = np.flatnonzero(self.matched_)[_nearest(rows, self._source[self.matched_])]
         return rows - self._source[nearest] + self._moved[nearest]
 
-    def _couple(self, source: np.ndarray, codes: Any, target: np.ndarray) -> Any:
+    def _couple(
+        self, source: np.ndarray, codes: Any, target: np.ndarray, weights: np.ndarray
+    ) -> Any:
         solver, normalize = self._solver_and_units(codes)
         price = make_cost(self.cost, self.eps, self.neighbors)
 
-        def solve(xs: np.ndarray, classes: Any, xt: np.ndarray) -> np.ndarray:
+        def solve(xs: np.ndarray, classes: Any, xt: np.ndarray, mass: np.ndarray) -> np.ndarray:
+            a = None if is_uniform(mass) else mass / mass.sum()
             ys: Any = None if classes is None else torch.from_numpy(classes)
             cost = rescale(price(torch.from_numpy(xs), ys, torch.from_numpy(xt)), normalize)
             if self.class_penalty:
-                return group_lasso_plan(cost, ys, solver, self.class_penalty).numpy()
-            return solver(cost).matrix.numpy()
+                return group_lasso_plan(cost, ys, solver, self.class_penalty, a).numpy()
+            return (solver(cost) if a is None else solver(cost, a)).matrix.numpy()
 
         n, m = len(source), len(target)
         if self.block_size is not None:
             check_count("block_size", self.block_size, least=2)
         if self.block_size is None or max(n, m) <= self.block_size:
             check_memory(n, m, source.itemsize, "Set block_size=2500 to solve it in blocks.")
-            return solve(source, codes, target)
+            return solve(source, codes, target, weights)
 
         strata = np.zeros(n) if codes is None else codes
-        pairs = pair_up(strata, m, self.block_size, check_random_state(self.random_state))
-        check_memory(len(pairs[0][0]), len(pairs[0][1]), 4, "Lower block_size.")
+        size = min(self.block_size, max(_MOST_ENTRIES // max(n, m), _LEAST_BLOCK))
+        pairs = pair_up(strata, m, size, check_random_state(self.random_state))
+        shape = len(pairs[0][0]), len(pairs[0][1])
+        check_memory(*shape, 4, "Lower block_size, or subsample.", blocks=len(pairs))
         centre, blocks = source.mean(0), []
         for rows, columns in tqdm(pairs, "Transport", delay=2, disable=not self.progress):
             xs, xt = ((X - centre).astype(np.float32) for X in (source[rows], target[columns]))
-            matrix = solve(xs, None if codes is None else codes[rows], xt)
-            matrix /= len(pairs)
+            matrix = solve(xs, None if codes is None else codes[rows], xt, weights[rows])
+            matrix *= weights[rows].mean() / weights.mean() / len(pairs)
             blocks.append(Block(rows, columns, matrix))
         return BlockPlan(blocks, (n, m))
 

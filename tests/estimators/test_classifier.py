@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from diffot_lightning.estimators import BarycenterTransport, DiffusionTransport, TransportClassifier
 
 
+@pytest.mark.filterwarnings("ignore::diffot_lightning.estimators.NotAdaptedWarning")
 @parametrize_with_checks(
     [TransportClassifier(), TransportClassifier(DiffusionTransport(), LogisticRegression())]
 )
@@ -163,7 +164,7 @@ def test_misuse_is_named(blobs, subject, covs):
     Xs, ys, Xt, _ = blobs
     for domain, message in [
         (-np.ones(45), "negative throughout"),
-        (["a"] * 45, "whole number"),
+        ([0.5] * 45, "whole number"),
         ([1] * 44, "sample_domain has shape"),
         ([1] * 44 + [-1], "1 sample.* for 3 classes"),
     ]:

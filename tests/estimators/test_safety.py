@@ -1,0 +1,134 @@
+"""Adapting must not be worse than not adapting."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from sklearn.neighbors import KNeighborsClassifier
+
+from diffot_lightning import DiffusionTransport, TransportClassifier
+
+
+def halves(load):
+    X, y = load(return_X_y=True)
+    Xs, Xt, ys, yt = train_test_split(X[:700], y[:700], test_size=0.5, random_state=3)
+    return Xs, ys, Xt, yt
+
+
+def skew(X, y):
+    """Keep the upper classes, and one row in eight of the others."""
+    kept = (y > y.max() / 2) | (np.arange(len(y)) % 8 == 0)
+    return X[kept], y[kept]
+
+
+def recalibrated(X):
+    """As another instrument would read them."""
+    rng = np.random.default_rng(0)
+    return X * rng.uniform(0.5, 2, X.shape[1]) + 3 * X.std(0) * rng.normal(size=X.shape[1])
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer, load_digits])
+@pytest.mark.parametrize("classifier", [None, KNeighborsClassifier()])
+def test_nothing_moves_unless_more_than_the_shares_has_changed(load, classifier):
+    Xs, ys, Xt, yt = halves(load)
+    model = TransportClassifier(classifier=classifier).fit(Xs, ys)
+    targets = [(Xt, yt), skew(Xt, yt), (Xt[yt == 1], yt[yt == 1])]
+    for (X, y), before in [(target, model.score(*target)) for target in targets]:
+        assert model.adapt(X).score(X, y) >= before - 0.03
+        assert model.transports_ == []
+
+
+@pytest.mark.parametrize("load", [load_wine, load_breast_cancer, load_digits])
+def test_a_target_that_is_both_shifted_and_skewed_is_repaired(load):
+    Xs, ys, Xt, yt = halves(load)
+    Xt, yt = skew(recalibrated(Xt), yt)
+    assert TransportClassifier().fit(Xs, ys).adapt(Xt).score(Xt, yt) > 0.85
+
+
+@pytest.mark.parametrize("spoilt", ["source", "target"])
+@pytest.mark.parametrize("cells", [np.s_[:1], np.s_[:8, 4], np.s_[:15, ::2]])
+def test_sentinels_spoil_no_other_row(spoilt, cells):
+    Xs, ys, Xt, yt = halves(load_breast_cancer)
+    Xt = recalibrated(Xt)
+    {"source": Xs, "target": Xt}[spoilt][cells] = -9999
+    assert TransportClassifier().fit(Xs, ys).adapt(Xt).score(Xt[15:], yt[15:]) > 0.93
+
+
+def test_a_rare_class_that_lies_far_out_is_no_outlier():
+    X, y = np.random.default_rng(0).normal(size=(600, 4)), np.arange(600) % 30 == 0
+    X[y] += 50
+    model = TransportClassifier().fit(X[:300], y[:300]).adapt(X[300:] + 20)
+    assert model.score(X[300:] + 20, y[300:]) == 1
+
+
+def test_wild_trials_spoil_no_others(subject, covs):
+    (source, ys), (target, yt) = subject(0), subject(1)
+    source[:2, 0] *= 1e5
+    target[:5, 1] *= 1e4
+    model = TransportClassifier().fit(covs(source), ys).adapt(covs(target))
+    assert model.score(covs(target[5:]), yt[5:]) > 0.95
+
+
+def test_sources_with_other_shares_are_not_pulled_apart():
+    rng, parts = np.random.default_rng(0), []
+    for offset, share in (0, 0.9), (10, 0.1), (-7, 0.5):
+        y = rng.random(200) < share
+        parts.append((rng.normal(size=(200, 5)) + 1.5 * y[:, None] + offset, y))
+    X, y = map(np.concatenate, zip(*parts, strict=True))
+    model = TransportClassifier().fit(X, y, np.repeat([1, 2, -1], 200))
+    assert model.score(*parts[2]) > 0.9  # the best rule has 0.95
+
+
+@pytest.mark.parametrize("classifier", [None, LogisticRegression()])
+def test_known_shares_repair_a_target_of_two_classes_in_ten(classifier):
+    Xs, ys, Xt, yt = halves(load_digits)
+    kept = np.isin(yt, [3, 8])
+    Xt, yt = recalibrated(Xt)[kept], yt[kept]
+    found = []
+    for shares in ({3: 5, 8: 5}, [0, 0, 0, 0.5, 0, 0, 0, 0, 0.5, 0]):
+        model = TransportClassifier(classifier=classifier, class_shares=shares).fit(Xs, ys)
+        found.append(model.adapt(Xt).predict_proba(Xt))
+        assert model.score(Xt, yt) > 0.9
+        assert (model.decision_function(Xt).argmax(1) == model.predict(Xt)).all()
+    np.testing.assert_allclose(*found)
+    np.testing.assert_allclose(found[0][:, [3, 8]].sum(1), 1)
+
+
+def test_known_shares_weigh_the_plan_and_recentre_covariances(subject, covs):
+    (source, ys), (target, yt) = subject(0), subject(1, 80)
+    Ct, yt = skew(covs(target), yt)
+    for parts in (), (DiffusionTransport(), LogisticRegression()):
+        model = TransportClassifier(*parts, class_shares=np.bincount(yt)).fit(covs(source), ys)
+        assert model.adapt(Ct).score(Ct, yt) > 0.97
+        mass = model.transports_[0].coupling_.sum(1)
+        assert mass[ys == 1].sum() == pytest.approx(yt.mean(), abs=1e-3)
+    model.set_params(class_shares="source").adapt(Ct)
+    assert model.transports_[0].coupling_[ys == 1].sum() == pytest.approx(0.5, abs=1e-3)
+    assert set(model.set_params(class_shares={0: 1}).adapt(Ct).predict(Ct)) == {0}
+
+
+@pytest.mark.parametrize(
+    "shares", ["even", [1, 2], [1, -1, 1], [0, 0, 0], {"a": 1}, [1, np.nan, 1]]
+)
+def test_impossible_shares_are_refused(blobs, shares):
+    with pytest.raises(ValueError, match="class_shares"):
+        TransportClassifier(class_shares=shares).fit(*blobs[:2])
+
+
+@pytest.mark.parametrize("separation", [0.1, 0.3])
+def test_confidence_follows_accuracy_on_a_new_domain(separation):
+    rng, y = np.random.default_rng(0), np.arange(400) % 2
+    Xs, Xt = rng.normal(size=(2, 400, 120)) + separation * y[:, None]
+    Xt += 2 * rng.normal(size=120)
+    model = TransportClassifier().fit(Xs, y).adapt(Xt)
+    assert model.predict_proba(Xt).max(1).mean() == pytest.approx(model.score(Xt, y), abs=0.07)
+
+
+def test_a_subject_with_nine_trials_in_ten_of_one_hand_is_not_harmed(data_dir):
+    with np.load(data_dir / "eeg/bci4_2a_T_leftright_covs.npz") as file:
+        X, y, subject = file["covs"], file["y"], file["subject"]
+    rows = (subject == 3) & ((y == 1) | (np.arange(len(y)) % 9 == 0))
+    model = TransportClassifier().fit(X[subject == 1], y[subject == 1])
+    before = model.score(X[rows], y[rows])
+    assert model.adapt(1e-12 * X[rows]).score(1e-12 * X[rows], y[rows]) >= before - 0.03 > 0.8
