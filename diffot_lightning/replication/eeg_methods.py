@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import sklearn
 from pyriemann.classification import MDM
 from pyriemann.geometry.base import invsqrtm
 from pyriemann.geometry.mean import mean_riemann
@@ -17,6 +16,7 @@ from sklearn.svm import SVC
 
 from diffot_lightning.estimators import BarycenterTransport, DiffusionTransport, TransportClassifier
 from diffot_lightning.estimators.spd import Recentring
+from diffot_lightning.replication import peers
 
 TITLES = {
     "source-only": "Source only",
@@ -125,16 +125,11 @@ def adapted(
 
 def _through_skada(name: str, svm: SVC, sources: Sequence[Domain], target: Domain) -> np.ndarray:
     (X, y), Xt = _stack(sources, "tangent"), target.tangent
-    # Importing skada turns on metadata routing; the context turns it back off.
-    with sklearn.config_context(enable_metadata_routing=True):
-        import skada
-
-        components = min(_SUBSPACE, *X.shape, len(Xt))
-        adapter = {
-            "coral": skada.CORALAdapter(),
-            "sa": skada.SubspaceAlignmentAdapter(components, random_state=0),
-            "tca": skada.TransferComponentAnalysisAdapter("linear", components),
-        }[name]
-        domain = np.repeat([1, -1], [len(X), len(Xt)])
-        both = adapter.fit_transform(np.concatenate([X, Xt]), sample_domain=domain)
-    return svm.fit(both[: len(X)], y).predict(both[len(X) :])
+    skada, components = peers.skada(), min(_SUBSPACE, *X.shape, len(Xt))
+    adapter = {
+        "coral": skada.CORALAdapter(),
+        "sa": skada.SubspaceAlignmentAdapter(components, random_state=0),
+        "tca": skada.TransferComponentAnalysisAdapter("linear", components),
+    }[name]
+    X, Xt = peers.through(adapter, X, Xt)
+    return svm.fit(X, y).predict(Xt)

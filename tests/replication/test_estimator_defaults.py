@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
+import sklearn
 
-from diffot_lightning.replication import estimator_defaults
+from diffot_lightning.replication import estimator_defaults, estimator_peers
+from diffot_lightning.replication.estimator_pairs import Pair
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +26,15 @@ def test_the_default_does_no_harm_when_the_target_lacks_most_classes(data_dir):
     task, methods = "office-31-ten-classes", "default,no adaptation"
     scores = estimator_defaults.run(data=data_dir, task=task, methods=methods).iloc[0]
     assert scores["default"] >= scores["no adaptation"]
+
+
+def test_the_peers_and_the_default_meet_on_the_same_pairs():
+    rng, y = np.random.default_rng(0), np.arange(90) % 3
+    Xs, Xt = 3 * rng.normal(size=(3, 6))[y] + rng.normal(size=(2, 90, 6))
+    pairs = {"a": Pair(Xs, y, Xt + 20, y)}
+    rows = [row for side in ("ours", "skada") for row in estimator_peers.measure(pairs, side, "a")]
+    found = {row["method"]: row["accuracy"] for row in rows}
+    assert (
+        found["no adaptation"] < 60 < 90 < min(found["default"], found["CORAL"], found["linear OT"])
+    )
+    assert not sklearn.get_config()["enable_metadata_routing"]
