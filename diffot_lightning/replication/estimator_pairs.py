@@ -22,6 +22,7 @@ SET_ASIDE = ("activity", "faces", "heart", "reviews")
 # Domains are cut down, in rows and in width, so that the peers finish in minutes.
 MOST_ROWS = 800
 _WORDS = 600
+_CHANNELS = 22
 
 
 class Pair(NamedTuple):
@@ -60,7 +61,8 @@ def _eeg(folder: Path) -> Pairs:
         ("physionet-feet", (1, 15, 42)),
     ):
         cohort = eeg_data.load(task, folder)
-        found = _pairs(cohort.covs, cohort.y, cohort.subject, pairwise(subjects))
+        step = -(-cohort.covs.shape[1] // _CHANNELS)
+        found = _pairs(cohort.covs[:, ::step, ::step], cohort.y, cohort.subject, pairwise(subjects))
         pairs |= {f"{task} {name}": pair for name, pair in found.items()}
         files += cohort.files
     return pairs, files

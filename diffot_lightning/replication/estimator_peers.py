@@ -23,7 +23,9 @@ _MOST_COMPONENTS = 100
 #: Each of skada's adapters, given the module and how many components a subspace may have.
 PEERS: dict[str, Callable[[Any, int], Any]] = {
     "CORAL": lambda skada, most: skada.CORALAdapter(),
-    "linear OT": lambda skada, most: skada.LinearOTMappingAdapter(),
+    # At its default of 1e-8 this one fails whenever there are fewer rows than features.
+    "linear OT 0.01": lambda skada, most: skada.LinearOTMappingAdapter(0.01),
+    "linear OT 1": lambda skada, most: skada.LinearOTMappingAdapter(1.0),
     "subspace": lambda skada, most: skada.SubspaceAlignmentAdapter(most, random_state=0),
     "entropic OT 0.02": lambda skada, most: skada.EntropicOTMappingAdapter(0.02, norm="median"),
     "entropic OT 0.1": lambda skada, most: skada.EntropicOTMappingAdapter(0.1, norm="median"),

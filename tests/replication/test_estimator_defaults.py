@@ -35,6 +35,9 @@ def test_the_peers_and_the_default_meet_on_the_same_pairs():
     rows = [row for side in ("ours", "skada") for row in estimator_peers.measure(pairs, side, "a")]
     found = {row["method"]: row["accuracy"] for row in rows}
     assert (
-        found["no adaptation"] < 60 < 90 < min(found["default"], found["CORAL"], found["linear OT"])
+        found["no adaptation"]
+        < 60
+        < 90
+        < min(found["default"], found["CORAL"], found["linear OT 1"])
     )
     assert not sklearn.get_config()["enable_metadata_routing"]
