@@ -19,6 +19,7 @@ from diffot_lightning.replication.parameters import chosen, data_folder
 NONE, OURS = "no adaptation", "default"
 HARM = 3  # points below no adaptation
 _MOST_COMPONENTS = 100
+_ENTROPIC = {"norm": "median", "tol": 1e-4, "max_iter": 100}
 
 #: Each of skada's adapters, given the module and how many components a subspace may have.
 PEERS: dict[str, Callable[[Any, int], Any]] = {
@@ -27,8 +28,8 @@ PEERS: dict[str, Callable[[Any, int], Any]] = {
     "linear OT 0.01": lambda skada, most: skada.LinearOTMappingAdapter(0.01),
     "linear OT 1": lambda skada, most: skada.LinearOTMappingAdapter(1.0),
     "subspace": lambda skada, most: skada.SubspaceAlignmentAdapter(most, random_state=0),
-    "entropic OT 0.02": lambda skada, most: skada.EntropicOTMappingAdapter(0.02, norm="median"),
-    "entropic OT 0.1": lambda skada, most: skada.EntropicOTMappingAdapter(0.1, norm="median"),
+    "entropic OT 0.02": lambda skada, most: skada.EntropicOTMappingAdapter(0.02, **_ENTROPIC),
+    "entropic OT 0.1": lambda skada, most: skada.EntropicOTMappingAdapter(0.1, **_ENTROPIC),
 }
 
 
@@ -53,6 +54,8 @@ def _theirs(pair: Pair) -> list[dict[str, Any]]:
     rows = []
     for name, make in PEERS.items():
         source, target = peers.through(make(peers.skada(), components), Xs, Xt)
+        if not np.isfinite(source).all():  # it broke down, and its user would keep the features
+            source, target = Xs, Xt
         accuracy = default_classifier(linear).fit(source, ys).score(target, yt)
         rows.append({"method": name, "accuracy": round(100 * accuracy, 2)})
     return rows
