@@ -17,7 +17,7 @@ from diffot_lightning.replication.benchmark.data import Domain
 from diffot_lightning.training.loss.label_losses import LabelLoss
 
 DESIGN, SET_ASIDE = "design", "set aside"
-_WIDTH = 64
+WIDTH = 64
 _TAGS = 12
 
 #: The chance that a target row is kept, from its label and the number of classes.
@@ -96,13 +96,13 @@ class Task:
             layers = [*first, *block(conv(8, 16, 3, 2, 1), norm(16), nn.ReLU()), *layers]
             width = 16 * x[0, 0].numel() // 4 ** (x.ndim - 2)
         if "deep" in self.network:
-            layers += block(nn.Linear(width, 2 * _WIDTH), nn.BatchNorm1d(2 * _WIDTH), nn.ReLU())
-            width = 2 * _WIDTH
-        ends = {"tanh": nn.Tanh(), "sigmoid": nn.Sigmoid(), "layer norm": nn.LayerNorm(_WIDTH)}
+            layers += block(nn.Linear(width, 2 * WIDTH), nn.BatchNorm1d(2 * WIDTH), nn.ReLU())
+            width = 2 * WIDTH
+        ends = {"tanh": nn.Tanh(), "sigmoid": nn.Sigmoid(), "layer norm": nn.LayerNorm(WIDTH)}
         end = next((ends[word] for word in ends if word in self.network), nn.ReLU())
-        layers += block(nn.Linear(width, _WIDTH), nn.BatchNorm1d(_WIDTH), end)
+        layers += block(nn.Linear(width, WIDTH), nn.BatchNorm1d(WIDTH), end)
         outputs = y.shape[1] if y.ndim == 2 else int(y.max()) + 1
-        return nn.Sequential(nn.Sequential(*layers), nn.Linear(_WIDTH, outputs))
+        return nn.Sequential(nn.Sequential(*layers), nn.Linear(WIDTH, outputs))
 
     def optimise(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
