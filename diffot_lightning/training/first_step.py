@@ -38,7 +38,7 @@ class FirstStep:
             settings.labels,
             next(iter(settings.losses.values())).label_loss,
         )
-        roots = [module, *filter(None, [internals.datamodule(trainer)])]
+        roots = internals.users_objects(trainer)
         hooks = partial(internals.to_device, trainer), internals.has_transfer_hooks(trainer)
         self.stage = Stage(module, roots, *hooks, settings.target_forward)
         self.probe = Probe(self.stage, hints, loaded, settings.forward)
@@ -51,13 +51,13 @@ class FirstStep:
         self._listening.close()
         self._transferred = batches.cloned(batch)
 
-    def follow(self, step: Step, batch: Any, *, rehearse: bool) -> tuple[Run, bool]:
+    def follow(self, step: Step, batch: Any, *, arranged: bool) -> tuple[Run, bool]:
         """Follow a run of the step. Return it, and whether it was the real one."""
         if not equal(batch, self._transferred):  # on_train_batch_start has changed it
             owners = internals.batch_start_owners(self.trainer)
             self.stage.hooks = partial(internals.to_step, self.trainer, owners)
             self.stage.roots, self.stage.hooked = [*self.stage.roots, *owners], True
-        return self.probe.follow(step, batch, rehearse=rehearse)
+        return self.probe.follow(step, batch, arranged=arranged)
 
     def examine(self, step: Step, run: Run) -> Passes | None:
         """How to run the rest of the fit, or None if some rank's step skipped this batch."""

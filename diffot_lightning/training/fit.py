@@ -177,7 +177,9 @@ class Fit:
         first, self._first = self._first, None
         if first is None:  # an earlier run of the step skipped this batch
             return batch
-        run, real = first.follow(step, batch, rehearse=not self._weight)
+        # Joint statistics need the joined call, and so does a resumed run that is to round alike.
+        arranged = self.settings.forward == "joint" or self.progress.steps > 0
+        run, real = first.follow(step, batch, arranged=arranged and bool(self._weight))
         if (passes := first.examine(step, run)) is not None:
             if passes.wiring.measured is not None:  # a resumed run keeps the scale that it had
                 self.progress.scale = self.progress.scale or passes.wiring.measured

@@ -29,7 +29,7 @@ def score_targets(trainer: Trainer, settings: Settings, seed: int) -> None:
     with torch.inference_mode(False), torch.enable_grad(), kept_randomness(module.device):
         loaded = next(Feed(trainer, first_loader(trainer.val_dataloaders)).sample(seed, 1))
         try:
-            with isolated([module, internals.datamodule(trainer)]):
+            with isolated(internals.users_objects(trainer)):
                 first = FirstStep(trainer, settings, supply, loaded)
                 batch = None
                 try:

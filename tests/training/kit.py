@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from functools import partial
 
 import lightning.pytorch as pl
 import numpy as np
@@ -90,6 +91,33 @@ def by_hand(net, xs, ys, xt):
 
 def joined_by_hand(net, xs, ys, xt):
     source, target = net.body(torch.cat([xs, xt])).split([len(xs), len(xt)])
+    own = F.cross_entropy(net.head(source), ys)
+    return own + class_term(source, ys, target, net.head(target))
+
+
+def by_source_statistics(layers, xs, xt):
+    """Both domains' outputs of a network whose batch norms go by the source's rows alone."""
+
+    def normalise(norm, inputs):
+        source, target = inputs.split([len(xs), len(xt)])
+        axes = [0, *range(2, source.ndim)]
+        variance, mean = torch.var_mean(source, axes, correction=0, keepdim=True)
+        weight, bias = norm.weight.view(mean.shape), norm.bias.view(mean.shape)
+        target = (target - mean) / (variance + norm.eps).sqrt() * weight + bias
+        target = norm.act(target) if hasattr(norm, "act") else target  # as timm's have
+        return torch.cat([type(norm).forward(norm, source), target])
+
+    norms = [m for m in layers.modules() if isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d)]
+    for norm in norms:
+        norm.forward = partial(normalise, norm)
+    outputs = layers(torch.cat([xs, xt]))
+    for norm in norms:
+        del norm.forward
+    return outputs.split([len(xs), len(xt)])
+
+
+def normed_by_hand(net, xs, ys, xt):
+    source, target = by_source_statistics(net.body, xs, xt)
     own = F.cross_entropy(net.head(source), ys)
     return own + class_term(source, ys, target, net.head(target))
 

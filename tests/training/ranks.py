@@ -61,7 +61,7 @@ def unused_parameters():
 
 def batch_norm():
     callback = aligning(DataLoader(Shards((5, 5)), 5))
-    return fitted(Plain(mlp(norm=True)), callback, alternate(6), max_steps=1, **AS_GIVEN)
+    return fitted(Plain(mlp(norm=True)), callback, alternate(6), **AS_GIVEN)
 
 
 def accumulation():

@@ -17,9 +17,9 @@ from tests.training.kit import (
     classify,
     descend,
     domains,
-    joined_by_hand,
     loader,
     mlp,
+    normed_by_hand,
     trainer,
     whole,
 )
@@ -103,7 +103,7 @@ BATCHES = {  # the source's batch, the target's, and how the step unpacks one
 }
 
 
-@pytest.mark.parametrize(("norm", "total"), [(False, by_hand), (True, joined_by_hand)])
+@pytest.mark.parametrize(("norm", "total"), [(False, by_hand), (True, normed_by_hand)])
 @pytest.mark.parametrize("kind", BATCHES)
 def test_structures(kind, norm, total):
     source, target, unpack = BATCHES[kind]

@@ -17,6 +17,7 @@ from tests.training.kit import (
     joined_by_hand,
     loader,
     mlp,
+    normed_by_hand,
     trainer,
 )
 
@@ -78,7 +79,7 @@ def test_only_exact_solvers_copy_a_matrix_to_the_host(name, copies):
 @pytest.mark.parametrize(("precision", "atol"), [("32-true", 1e-4), ("bf16-mixed", 6e-3)])
 def test_the_callback_equals_the_hand_written_loop(precision, atol):
     xs, ys, xt = domains()
-    expected = descend(mlp(norm=True), lambda net: joined_by_hand(net, xs, ys, xt))
+    expected = descend(mlp(norm=True), lambda net: normed_by_hand(net, xs, ys, xt))
     net = mlp(norm=True).float()
     callback = aligning(loader(xt.float()), loss=exact_loss(solver=solvers.Unbalanced(0.1, 1)))
     fit = trainer(callback, accelerator="cuda", devices=1, precision=precision)
@@ -92,7 +93,7 @@ def test_synchronised_batch_norm_equals_one_process_on_the_joined_batch():
     net = mlp(norm=True)
     expected = descend(net, lambda net: joined_by_hand(net, xs, ys, xt))
     options = {"accelerator": "cuda", "devices": 2, "strategy": "ddp_spawn", "sync_batchnorm": True}
-    trainer(aligning(loader(xt, batch_size=5)), **options).fit(
+    trainer(aligning(loader(xt, batch_size=5), forward="joint"), **options).fit(
         Plain(net), loader(xs, ys, batch_size=6)
     )
     assert_same(net, expected, 1e-5)

@@ -12,13 +12,15 @@ from tests.training.kit import (
     Plain,
     aligning,
     by_hand,
+    by_source_statistics,
     check,
     class_term,
     classify,
+    descend,
     domains,
-    joined_by_hand,
     loader,
     mlp,
+    normed_by_hand,
     trainer,
     whole,
 )
@@ -72,11 +74,22 @@ def test_torchvision_and_timm(name):
     xs, ys, xt = domains((3, 32, 32), n=6, m=5)
 
     def total(net):
-        features, logits = tapped(net, head, torch.cat([xs, xt]))
+        seen = []
+        with net.get_submodule(head).register_forward_hook(lambda _, x, z: seen.extend([x[0], z])):
+            by_source_statistics(net, xs, xt)
+        features, logits = seen
         own = F.cross_entropy(logits[:6], ys)
         return own + class_term(features[:6], ys, features[6:], logits[6:])
 
-    check(no_dropout(net), classify, loader(xs, ys), loader(xt), total, steps=1, atol=1e-6)
+    # The second step is the first in one call. The rate is 0 until then, as a new network's
+    # gradients are so large that a second step would only compare rounding errors.
+    expected, module = descend(no_dropout(net), total, 1), Plain(net)
+    optimizer = module.configure_optimizers()
+    rates = {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, float), "interval": "step"}
+    module.configure_optimizers = lambda: ([optimizer], [rates])
+    trainer(aligning(loader(xt))).fit(module, loader(xs, ys))
+    for found, wanted in zip(net.parameters(), expected.parameters(), strict=True):
+        assert torch.dist(found, wanted) < 1e-5 * (1 + wanted.norm())
 
 
 def test_a_hugging_face_classifier_on_sequences_of_different_lengths():
@@ -117,7 +130,7 @@ def test_an_eeg_convnet_with_a_convolution_for_a_head():
         return F.nll_loss(module.net(batch[0]), batch[1])
 
     def total(net):
-        features = net[0](torch.cat([xs, xt]))
+        features = torch.cat(by_source_statistics(net[0], xs, xt))
         logits, flat = net[1:](features), features.flatten(1)
         return F.nll_loss(logits[:12], ys) + class_term(flat[:12], ys, flat[12:], logits[12:])
 
@@ -136,23 +149,25 @@ def test_the_features_are_taken_before_dropout(inplace, norm):
     plain = mlp(norm=norm)
     net = nn.Sequential(plain.body[:2], nn.Dropout(0.5, inplace), nn.Flatten(), plain.head)
 
-    def total(net):
-        torch.manual_seed(1)
-        if norm:
-            features = net[0](torch.cat([XS, XT]))
-            logits = net[1:](features.clone())
-        else:
-            features = torch.cat([net[0](XS), net[0](XT)])
-            logits = torch.cat([net[1:](part.clone()) for part in features.split([12, 10])])
-        own = F.cross_entropy(logits[:12], YS)
-        return own + class_term(features[:12], YS, features[12:], logits[12:])
+    expected = by_source_statistics(net[0], XS, XT)
+    for whole_network in (True, False):
+        module = Plain(net if whole_network else Parted(net[:2], net[2:]))
+        module.configure_optimizers = lambda: torch.optim.SGD(net.parameters(), 0)
+        trainer(callback := aligning(whole(XT))).fit(module, SOURCE)
+        found = callback.alignment.domains
+        torch.testing.assert_close((found.source, found.target), expected)
 
-    def step(module, batch):
-        if len(batch[0]) == 12:
-            torch.manual_seed(1)
-        return classify(module, batch)
 
-    check(net, step, SOURCE, whole(XT), total)
+class Parted(nn.Module):
+    """Keeps its features, so that only its first part can take both domains at once."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, x):
+        self.features = self.first(x)
+        return self.second(self.features)
 
 
 @pytest.mark.parametrize("norm", [False, True])
@@ -167,7 +182,7 @@ def test_a_projection_head_and_a_teacher_after_the_classifier_never_see_the_targ
         return F.cross_entropy(logits, y) + extra
 
     def total(net):
-        source, target = net.body(torch.cat([XS, XT])).split([12, 10])
+        source, target = by_source_statistics(net.body, XS, XT)
         return own(net, source, XS, YS) + class_term(source, YS, target, net.head(target))
 
     def step(module, batch):
@@ -188,7 +203,7 @@ def test_an_auxiliary_head_scored_first_is_not_taken_for_the_head():
         return 0.3 * F.cross_entropy(auxiliary, batch[1]) + F.cross_entropy(logits, batch[1])
 
     def total(net):
-        return 0.3 * F.cross_entropy(net.auxiliary(XS), YS) + joined_by_hand(net, XS, YS, XT)
+        return 0.3 * F.cross_entropy(net.auxiliary(XS), YS) + normed_by_hand(net, XS, YS, XT)
 
     check(net, step, SOURCE, TARGET, total)
 

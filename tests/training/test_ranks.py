@@ -14,6 +14,7 @@ from tests.training.kit import (
     Plain,
     aligning,
     by_hand,
+    by_source_statistics,
     class_term,
     descend,
     loader,
@@ -92,15 +93,15 @@ def test_the_default_loss_does_not_depend_on_the_number_of_ranks(ranks):
     assert_weights(ranks("default_loss"), module.net)
 
 
-def test_batch_norm_joins_the_domains_on_each_rank(ranks):
+def test_batch_norm_goes_by_each_ranks_own_source_rows(ranks):
     def total(net):
-        parts = [net.body(torch.cat([XS[r::2], XT[5 * r : 5 * r + 5]])) for r in range(2)]
-        source, target = torch.cat([p[:6] for p in parts]), torch.cat([p[6:] for p in parts])
+        parts = [by_source_statistics(net.body, XS[r::2], XT[5 * r : 5 * r + 5]) for r in range(2)]
+        source, target = map(torch.cat, zip(*parts, strict=True))
         labels = torch.cat([YS[0::2], YS[1::2]])
         own = F.cross_entropy(net.head(source), labels)
         return own + class_term(source, labels, target, net.head(target))
 
-    assert_weights(ranks("batch_norm"), descend(mlp(norm=True), total, 1))
+    assert_weights(ranks("batch_norm"), descend(mlp(norm=True), total))
 
 
 def test_accumulation(ranks):

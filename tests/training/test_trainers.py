@@ -29,9 +29,9 @@ from tests.training.kit import (
     descend,
     domains,
     exact_loss,
-    joined_by_hand,
     loader,
     mlp,
+    normed_by_hand,
     trainer,
 )
 
@@ -68,7 +68,7 @@ class Observed(Plain):
         self.outputs = outputs
 
 
-@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, joined_by_hand)])
+@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, normed_by_hand)])
 def test_the_module_sees_only_its_own_steps(norm, reference):
     module, callback = Observed(mlp(norm=norm)), aligning(TARGET)
     keys, expected = (
@@ -145,7 +145,7 @@ def test_weight_zero_logs_and_changes_nothing():
 
 def test_warmup_counts_optimiser_steps():
     net = mlp(norm=True)
-    expected = descend(descend(net, own, 3), lambda n: joined_by_hand(n, XS, YS, XT))
+    expected = descend(descend(net, own, 3), lambda n: normed_by_hand(n, XS, YS, XT))
     trainer(aligning(TARGET, warmup=3), max_steps=5).fit(Plain(net), SOURCE)
     assert_same(net, expected)
 
@@ -184,7 +184,7 @@ def test_lbfgs_reuses_one_target_batch_for_all_its_closures():
     assert callback.state_dict()["targets"][""]["passes"] == 1
 
 
-@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, joined_by_hand)])
+@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, normed_by_hand)])
 @pytest.mark.parametrize(
     ("precision", "atol"),
     [
@@ -205,7 +205,7 @@ def test_every_precision(precision, atol, norm, reference):
         assert_same(net, descend(mlp(norm=norm), own), atol)
 
 
-@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, joined_by_hand)])
+@pytest.mark.parametrize(("norm", "reference"), [(False, by_hand), (True, normed_by_hand)])
 @pytest.mark.parametrize("part", ["module", "network"])
 def test_torch_compile(part, norm, reference):
     torch._dynamo.reset()
@@ -243,7 +243,7 @@ def test_swa_equals_swa_on_the_hand_written_step():
         trainer(*callbacks, swa, max_steps=-1, max_epochs=3).fit(module, SOURCE)
         return module
 
-    expected = averaged(lambda module, batch: joined_by_hand(module.net, XS, YS, XT))
+    expected = averaged(lambda module, batch: normed_by_hand(module.net, XS, YS, XT))
     assert_same(averaged(classify, aligning(TARGET)), expected)
 
 

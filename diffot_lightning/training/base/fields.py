@@ -27,6 +27,8 @@ class Roles:
     labels: frozenset[Path]
     #: The labels, and whatever else is known not to be read.
     withheld: frozenset[Path]
+    #: Whether the inputs are views or batches of one kind, so that one may stand for another.
+    stacked: bool = False
 
     def inside(self, outer: Path) -> "Roles":
         """The roles within one part of the batch."""
@@ -34,9 +36,8 @@ class Roles:
         def cut(paths: Any) -> list[Path]:
             return [path[len(outer) :] for path in paths if path[: len(outer)] == outer]
 
-        return Roles(
-            tuple(cut(self.inputs)), frozenset(cut(self.labels)), frozenset(cut(self.withheld))
-        )
+        labels, withheld = frozenset(cut(self.labels)), frozenset(cut(self.withheld))
+        return Roles(tuple(cut(self.inputs)), labels, withheld, self.stacked)
 
 
 def fields(node: Any, rows: int | None = None, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -136,4 +137,6 @@ def stand_in(value: Any, model: Shape, wanted: Shape) -> Any:
 def _taken(value: Any, axis: int, indices: list[int]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(value[index] for index in indices)
-    return value[(slice(None),) * axis + (indices,)]
+    if isinstance(value, Tensor):
+        return value.index_select(axis, torch.tensor(indices, device=value.device).long())
+    return value.take(indices, axis)

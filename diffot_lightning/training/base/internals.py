@@ -1,10 +1,17 @@
 """Every private or version-bound part of Lightning that the callback relies on."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from diffot_lightning.training.base.patching import shadowed
+
+_NO_LOGGER = DummyLogger()
 
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
@@ -29,9 +36,22 @@ def to_device(trainer: Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
-def datamodule(trainer: Trainer) -> Any:
-    """The trainer's datamodule, or None."""
-    return getattr(trainer, "datamodule", None)
+def users_objects(trainer: Trainer) -> list[Any]:
+    """The module, and what else a step or a transfer hook has at hand to change."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    datamodule = getattr(trainer, "datamodule", None)
+    return [trainer.lightning_module, datamodule, *trainer.optimizers, *schedulers]
+
+
+@contextmanager
+def silenced(module: Any) -> Iterator[None]:
+    """Keep a LightningModule from logging and printing, by whichever way it does."""
+    with ExitStack() as stack:
+        for name in ("log", "log_dict", "print"):
+            stack.enter_context(shadowed(module, name, _NO_LOGGER.log_metrics))
+        if trainer := vars(module).get("_trainer"):
+            stack.enter_context(shadowed(trainer, "_loggers", [_NO_LOGGER] * len(trainer.loggers)))
+        yield
 
 
 def callbacks(trainer: Trainer) -> list[Any]:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from inspect import getattr_static
 from types import MethodType
 from typing import Any
 
@@ -40,7 +41,7 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
     """
     forward = module.forward
 
-    @wraps(type(module).forward)
+    @wraps(getattr_static(type(module), "forward"))
     def routed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self is not module:  # a deep copy made meanwhile must run its own weights, unwatched
             return type(self).forward(self, *args, **kwargs)
@@ -59,6 +60,11 @@ class RandomState:
         self.torch = torch.get_rng_state()
         if device.type != "cpu":
             self.accelerator = torch.get_device_module(device).get_rng_state(device)
+
+    def host_has_drawn(self) -> bool:
+        """Whether Python's or NumPy's generator has moved since."""
+        now: Any = np.random.get_state()  # noqa: NPY002
+        return self.python != random.getstate() or not all(map(np.array_equal, self.numpy, now))
 
     def restore(self) -> None:
         """Put the generators back as they were."""

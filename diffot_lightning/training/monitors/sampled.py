@@ -33,7 +33,7 @@ def log_scores(
         with ExitStack() as stack:
             stack.enter_context(kept_randomness(module.device))
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(wiring.differentiates))
+            stack.enter_context(torch.enable_grad())  # by which the wiring knows its calls
             for layer in module.modules():
                 stack.enter_context(shadowed(layer, "training", False))
             for loaded in islice(supply.sample(name, seed, rows), most):

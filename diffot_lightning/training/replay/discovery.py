@@ -1,11 +1,11 @@
 """Working a step's wiring out, from the evidence of its first run and the user's hints."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from diffot_lightning.training.base import batches
@@ -14,17 +14,23 @@ from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, Cros
 from diffot_lightning.training.replay import supervision, user_loss
 from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.hints import path_of
+from diffot_lightning.training.replay.lineage import Visit
+from diffot_lightning.training.replay.proof import LEAST_AGREEMENT, Trial
 from diffot_lightning.training.replay.supervision import Supervision
-from diffot_lightning.training.replay.trace import Trace, pull
+from diffot_lightning.training.replay.trace import pull
 from diffot_lightning.training.replay.wiring import Site, Wiring
 
-#: A guess at a hand-written loss stands if its gradient has at least this cosine with the true one.
-#: Labels that have nothing to do with the loss give about 0, and the right ones about 1.
-_LEAST_AGREEMENT = 0.5
+#: A loss that counts for less than this share of another is auxiliary, as those of GoogLeNet are.
+_ASIDE = 1 / 3
 
-#: Runs the step again, watching some layers, with some heads' outputs replaced by a value. It
-#: returns the trace, the step's batch and the loss.
-Rerun = Callable[[list[nn.Module], dict[nn.Module, Any]], tuple[Trace, Any, Tensor]]
+#: How many more batches a loss by position is measured on.
+_MORE_BATCHES = 4
+#: How many source rows are read to tell one class a row from tags that seldom come together.
+_TAGGED_ROWS = 256
+
+#: Runs the step again, watching some layers, with some heads' outputs replaced by a value, on the
+#: first loaded batch or on another.
+Rerun = Callable[[list[Any], dict[nn.Module, Any], Any], Trial]
 
 
 @dataclass(frozen=True)
@@ -37,34 +43,38 @@ class Discovery:
         The evidence.
     rerun
         None if the step may not run twice.
-    one_class_always
-        Whether a larger sample of the source bears out that some loaded labels are classes.
+    sample
+        Given their rows and their number, more loaded batches from all over the source, or none.
     """
 
     seen: Evidence
     rerun: Rerun | None
-    one_class_always: Callable[[frozenset[Path]], bool]
+    sample: Callable[[int, int], list[Any]]
 
-    def find(self, trust_opaque: bool = True) -> tuple[Wiring, frozenset[Path]]:
-        """The wiring, and the loaded tensors that its labels came from.
+    def find(self, trust_opaque: bool) -> tuple[Wiring, frozenset[Path], bool]:
+        """The wiring, the loaded tensors that its labels came from, and whether that is proven.
 
         Labels of no known origin may have come through Python, or out of thin air as the diagonal
         of a contrastive loss does. Only changing the batch can tell.
         """
-        hints, known = self.seen.hints, supervision.by_known_losses(self.seen)
-        traced = [use for use in known if use.labels or hints.field or _reads_batch(self.seen, use)]
-        uses = self._usable(traced) or self._usable(self._hand_written())
-        uses = _chosen(self.seen, uses or (self._usable(known) if trust_opaque else []))
+        seen = self.seen
+        known = self._confirmed(self._usable(supervision.by_known_losses(seen)))
+        explained = frozenset().union(*(use.origin.ends for use in known if use.traced))
+        heads = [v for v in seen.heads(seen.lineage.origin(seen.total)) if v not in explained]
+        uses = [*known, *self._usable(self._hand_written(heads))]
+        uses = _chosen(seen, [use for use in uses if use.traced] or (uses if trust_opaque else []))
         if not uses:
-            return Wiring((self._unsupervised(),)), frozenset()
+            site, labels = self._unsupervised()
+            return Wiring((site,)), labels, True
 
         uses = [self._with_hints(self._as_classes(use)) for use in uses]
         self._refuse_language_model(uses[0])
-        wiring = Wiring(tuple(use.site for use in uses), unlabelled=hints.labels is False)
+        unlabelled = seen.hints.labels is False or _needs_labels_to_predict(seen, uses[0])
+        sites, measured = tuple(use.site for use in uses), None
         if not all(use.plain for use in uses):
-            run = self._at_neutral(wiring.sites)
-            wiring = replace(wiring, measured=sum(_tested(s, *run)[1] for s in wiring.sites))
-        return wiring, frozenset().union(*(use.labels for use in uses))
+            sites, measured = self._measured(sites)
+        wiring = Wiring(sites, measured, unlabelled)
+        return wiring, frozenset().union(*(use.labels for use in uses)), uses[0].traced
 
     def _usable(self, uses: list[Supervision]) -> list[Supervision]:
         """Those that the features can go with, which then take the place of the head's input."""
@@ -97,63 +107,122 @@ class Discovery:
         unmarked = sequence and site.padding is None and site.predictions is not None
         return replace(site, as_read_at=tap) if unmarked else site
 
-    def _unsupervised(self) -> Site:
-        """The site of a step with no labels to follow."""
+    def _unsupervised(self) -> tuple[Site, frozenset[Path]]:
+        """The site of a step with no labels to follow, and the labels that it has all the same."""
         seen, hints = self.seen, self.seen.hints
         total, rows = seen.lineage.origin(seen.total), batches.count_rows(seen.batch)
+        if hints.features is not None:
+            return replace(self._at_features(None, total, rows), field=hints.field), frozenset()
+        self._refuse_language_model(None)
+        heads = seen.heads(total)
         if hints.head is not None:
-            head = seen.output(*seen.named_output(hints.head, "head", total), rows)
-            if hints.features is None and hints.labels is False:
-                site = Site(replace(head, member=None))
-                return seen.padded(site, site.features) if seen.has_positions(head) else site
-        if hints.features is None or (hints.head is not None and hints.labels is not False):
-            self._refuse_language_model(None)
+            heads = [seen.named_output(hints.head, "head", total)[0]]
+        labels = seen.labels_among(seen.scored, heads[0].given) if heads else frozenset()
+        wanted = hints.labels is False or (hints.field is None and (labels or hints.head))
+        if not (heads and wanted) or labels & heads[0].given.paths:
             raise RuntimeError(
                 "DiffusionOT could not tell which layer predicts the labels: the loss pulls no "
-                "layer's output towards any tensor of the batch. If the step converts its labels, "
-                "pass labels= a function of the batch that does the same. For an autoencoder, "
-                "self-supervision, detection or generation, name the layer to align with "
-                "features=, and no head=."
+                "layer's output towards any tensor of the batch. If you passed labels=, check it. "
+                "For an autoencoder, self-supervision, detection or generation, name the layer to "
+                "align with features=."
             )
-        return replace(self._at_features(None, total, rows), field=hints.field)
+        if hints.labels is not False:
+            head = path_of(seen.lineage.root, heads[0].module)
+            warnings.warn(
+                f"The loss does not compare the output of {head!r} with labels in a way that "
+                "DiffusionOT knows, so it aligns that layer's input with no label term. Pass "
+                "labels=False to say that this is right.",
+                stacklevel=2,
+            )
+        site = Site(replace(seen.output(heads[0], None, rows), member=None))
+        return seen.padded(site, site.features) if seen.has_positions(
+            site.features
+        ) else site, labels
 
-    def _hand_written(self) -> list[Supervision]:
+    def _confirmed(self, uses: list[Supervision]) -> list[Supervision]:
+        """The uses of torch's losses, less those whose rows reach the loss in another way."""
+        doubtful = [use.site for use in uses if use.site.sampler or use.site.selects]
+        if not doubtful or self.rerun is None:
+            return uses
+        trial, found = self._at_neutral(doubtful), []
+        for use in uses:
+            site: Site | None = use.site
+            if use.site.sampler is not None:
+                site = trial.by_position(use.site)
+            elif use.site.selects and not trial.compare(use.site)[0] > LEAST_AGREEMENT:
+                site = None
+            found += [replace(use, site=site)] if site else []
+        return found
+
+    def _hand_written(self, heads: list[Visit]) -> list[Supervision]:
         """The guesses that the gradient of the step's loss bears out, the best for each head."""
-        hints, guesses = self.seen.hints, list(supervision.guesses(self.seen))
+        hints, guesses = self.seen.hints, list(supervision.guesses(self.seen, heads))
         if not guesses:
             return []
-        run, best = self._at_neutral(tuple(guess.site for guess in guesses)), {}  # type: ignore[var-annotated]
+        trial = self._at_neutral([guess.site for guess in guesses])
+        vouched = hints.head is not None and hints.task is not None
+        passed: dict[Any, list[tuple[Any, Supervision]]] = {}
         for guess in guesses:
-            agreement, strength = _tested(guess.site, *run)
-            # Upsampling blurs a gradient, and what the user has named needs no proof.
-            vouched = hints.head is not None and hints.task is not None
-            least = 0 if vouched or guess.site.sampler is not None else _LEAST_AGREEMENT
-            if agreement > best.get(guess.site.head, (least,))[0] and (
-                vouched or self._rests_at_labels(guess.site)
-            ):
-                best[guess.site.head] = agreement, replace(guess, strength=strength)
-        return [guess for _, guess in best.values()]
+            site = guess.site if guess.site.sampler is None else trial.by_position(guess.site)
+            if site is None:
+                continue
+            agreement, strength = trial.compare(site)
+            stands = site.sampler is not None or agreement > LEAST_AGREEMENT
+            if vouched or (stands and self._rests_at_labels(site)):
+                # Of guesses that agree as well, the first stands.
+                merit = not site.from_gradient, round(agreement, 3), guess.traced
+                passed.setdefault(site.head, []).append(
+                    (merit, replace(guess, site=site, strength=strength))
+                )
+        return [max(found, key=lambda pair: pair[0])[1] for found in passed.values()]
 
-    def _at_neutral(self, sites: tuple[Site, ...]) -> tuple[Trace, Any, Tensor]:
-        """A run whose heads say nothing, so that its gradient depends on the loss alone."""
+    def _at_neutral(self, sites: Sequence[Site], loaded: Any = None) -> Trial:
+        """A run whose heads say nothing, on the first batch or on another."""
         if self.rerun is None:
-            return self.seen.lineage, self.seen.batch, self.seen.total
+            return Trial(self.seen.lineage, self.seen.batch, self.seen.total)
         heads = {site.head.layer: 0.0 for site in sites if site.head is not None}
-        return self.rerun([tap.layer for site in sites for tap in site.taps], heads)
+        return self.rerun([item for site in sites for item in site.watched], heads, loaded)
+
+    def _measured(self, sites: tuple[Site, ...]) -> tuple[tuple[Site, ...], float]:
+        """The sites with any masks, and the scale of a loss whose arguments do not give it."""
+        trial = self._at_neutral(sites)
+        sites = tuple(replace(site, masks=trial.masks_rows(site)) for site in sites)
+        # A Dice loss hardly pulls on a batch with no foreground, as the first one may be.
+        dense = sites[0].sampler is not None and len(sites) == 1 and self.rerun is not None
+        others = self.sample(batches.count_rows(self.seen.loaded), _MORE_BATCHES) if dense else []
+        trials = chain([trial], (self._at_neutral(sites, loaded) for loaded in others))
+        return sites, max(sum(trial.compare(site)[1] for site in sites) for trial in trials)
 
     def _rests_at_labels(self, site: Site) -> bool:
         """For a regression, whether the head's output is the prediction itself, and not its log."""
+        seen, head = self.seen, site.head
         classifies = isinstance(site.task, CrossEntropy | BinaryCrossEntropy)
-        if classifies or self.rerun is None or site.head is None or site.field is None:
+        if classifies or self.rerun is None or head is None or head.number:
             return True
-        labels, output = site.field(self.seen.batch), site.head.whole(self.seen.lineage)
-        if labels.numel() != output.numel() or site.head.number:
+        output = head.whole(seen.lineage)
+        labels = site.label_map if site.sampler else lambda *run: site.read(*run, 0).labels
+        if (
+            values := labels(seen.lineage, seen.batch, seen.total)
+        ) is None or values.numel() != output.numel():
             return True
-        pulls = []
-        for value in (labels.reshape(output.shape).nan_to_num(), 0.0):
-            trace, _, total = self.rerun([site.head.layer], {site.head.layer: value})
-            pulls.append(pull(total, torch.ones(()), site.head.whole(trace)).nan_to_num(0).norm())
-        return bool(pulls[0] <= _LEAST_AGREEMENT * pulls[1])
+        values = values.movedim(-1, head.width_axis) if site.sampler else values
+        trials = (
+            self.rerun([head.layer], {head.layer: v}, None)
+            for v in (values.reshape(output.shape).nan_to_num(), 0.0)
+        )
+        at_labels, at_zero = (
+            pull(t.total, 1, head.whole(t.trace)).nan_to_num(0).norm() for t in trials
+        )
+        return bool(at_labels <= LEAST_AGREEMENT * at_zero)
+
+    def _one_class_always(self, labels: frozenset[Path]) -> bool:
+        """Whether loaded labels that spell classes out do so in a larger sample too."""
+        loaded = [p for p in labels if getattr(batches.at(self.seen.loaded, p), "ndim", 0) == 2]
+        wide = [path for path in loaded if batches.at(self.seen.loaded, path).shape[1] > 1]
+        values = (
+            batches.at(b, p) for b in (self.sample(_TAGGED_ROWS, 1) if wide else []) for p in wide
+        )
+        return all(user_loss.one_class_a_row(v) for v in values if isinstance(v, Tensor))
 
     def _as_classes(self, use: Supervision) -> Supervision:
         """Read a binary cross-entropy on one-hot labels as a choice among classes."""
@@ -167,7 +236,7 @@ class Discovery:
             return use
         if isinstance(site.task, CrossEntropy) and site.loss is not None:
             return use
-        task = CrossEntropy() if self.one_class_always(use.labels) else BinaryCrossEntropy()
+        task = CrossEntropy() if self._one_class_always(use.labels) else BinaryCrossEntropy()
         sampler = site.sampler and replace(site.sampler, task=task)
         plain = use.plain and task == site.task
         return replace(use, site=replace(site, task=task, sampler=sampler), plain=plain)
@@ -215,21 +284,23 @@ def _copies(labels: Tensor, tokens: Tensor) -> bool:
     return any((y >= 0).any() and ((y == x) | (y < 0)).all() for y, x in pairs)
 
 
-def _reads_batch(seen: Evidence, use: Supervision) -> bool:
-    """Whether the labels are a column of the main input."""
-    assert use.site.loss is not None
-    call = use.site.loss.calls(seen.lineage)[0]
-    return bool(seen.lineage.origin(call.operands[1 - use.site.loss.predicted]).paths)
+def _needs_labels_to_predict(seen: Evidence, use: Supervision) -> bool:
+    """Whether labels enter after the features, as a margin does. The target has no such logits."""
+    site = use.site
+    predictions = use.origin if site.predictions is site.loss else seen.origin_of(site.predictions)  # type: ignore[arg-type]
+    return bool(use.labels & predictions.paths - seen.origin_of(site.features).paths)
 
 
 def _chosen(seen: Evidence, uses: list[Supervision]) -> list[Supervision]:
-    """The main head on the first labels, and its like for each further batch of source rows."""
+    """The main head of the main task, and its like for each further batch of source rows."""
     if not uses:
         return []
-    uses = sorted(uses, key=lambda use: use.origin.time) if uses[0].site.loss is None else uses
+    # Of several tasks, take one by position, and otherwise the first that is not an aside.
+    least = _ASIDE * max(use.strength for use in uses)
+    first = min(uses, key=lambda u: (u.site.sampler is None, u.strength < least, u.origin.time))
     # An auxiliary head counts for less, or else is the shallower.
     main = max(
-        (use for use in uses if use.labels == uses[0].labels),
+        (use for use in uses if use.labels == first.labels),
         key=lambda use: (float(f"{use.strength:.2g}"), use.origin.depth, -use.site.features.number),
     )
     chosen = [main]
@@ -259,24 +330,4 @@ def _other_rows(seen: Evidence, use: Supervision, other: Supervision) -> bool:
         for a, b in zip(vars(first).values(), vars(second).values(), strict=True)
     ):
         return False
-    if use.origin.paths != other.origin.paths:
-        return True
-    return use.labels == other.labels and not torch.equal(first.labels, second.labels)  # type: ignore[arg-type]
-
-
-def _tested(site: Site, trace: Trace, batch: Any, total: Tensor) -> tuple[float, float]:
-    """How well the step's gradient agrees with that of the site's task, and its relative size."""
-    if not site.complete(trace) or site.task is None:
-        return 0.0, 0.0
-    rows = site.read(trace, batch, total, 0)
-    if rows.predictions is None or rows.labels is None:
-        return 0.0, 0.0
-    if site.head is not None:
-        anchor = site.head.whole(trace)
-    else:
-        anchor = site.loss.calls(trace)[0].operands[site.loss.predicted]  # type: ignore[union-attr]
-    plain = user_loss.plain_gradient(site.task, rows.labels, rows.predictions)
-    gradients = pull(total, torch.ones(()), anchor), pull(rows.predictions, plain, anchor)
-    laid_out = (site.head.read(trace, batch, g) if site.head else g for g in gradients)
-    found, plain = (user_loss.comparable(gradient, site.task) for gradient in laid_out)
-    return user_loss.agreement(found, plain, site.task), user_loss.ratio(found, plain)
+    return use.site.features != other.site.features

@@ -106,7 +106,8 @@ class Evidence:
 
     def visit_of(self, tap: Tap) -> Visit:
         """The call that a tap reads."""
-        return [visit for visit in self.lineage.visits if visit.module is tap.layer][tap.number]
+        visits = self.lineage.visits
+        return next(v for v in visits if v.module is tap.layer and v.number == tap.number)
 
     def origin_of(self, tap: Tap) -> Origin:
         """Where a tap's tensor came from."""
@@ -129,12 +130,18 @@ class Evidence:
         pad_id = next((index for index in ids if isinstance(index, int)), None)
         main = batches.at(self.loaded, self.main_of(origin) or ())
         main = main if isinstance(main, Tensor) else None
+        pad_id = padding.pad_token(main) if pad_id is None and main is not None else pad_id
         unread = self.scored - origin.paths
 
         def offered(holder: Any) -> Iterator[tuple[Path, Tensor]]:
             for path, tensor in batches.tensors(holder):
                 paths = lineage.origin(tensor).paths
-                if padding.is_named(path) or (paths <= origin.paths and not paths & unread):
+                read = paths <= origin.paths and not paths & unread
+                if (
+                    padding.is_named(path)
+                    or read
+                    or (main is not None and padding.pads(tensor, main))
+                ):
                     yield path, tensor
 
         # A step that tokenises for itself has its masks only in the arguments of its layers.

@@ -69,18 +69,37 @@ class Experiment:
         return frozenset(f for f in self.fields if any(path[: len(f)] == f for path in tensors))
 
 
-def find_roles(
-    experiment: Experiment, read: frozenset[Path], scored: frozenset[Path], labels: frozenset[Path]
-) -> Roles:
-    """Sort the fields, given the tensors known to be read, to be scored and to be the labels."""
+@dataclass(frozen=True)
+class Proven:
+    """What lineage shows of the loaded tensors."""
+
+    read: frozenset[Path]
+    #: Taken out into Python before the features were ready, and so perhaps read.
+    escaped: frozenset[Path]
+    #: Those that reach the loss other than through the network.
+    scored: frozenset[Path]
+    #: Those that the main labels come from, and those that are some loss's labels all alone.
+    labels: frozenset[Path]
+    sole_labels: frozenset[Path]
+
+
+def find_roles(experiment: Experiment, proven: Proven) -> Roles:
+    """Sort the fields into inputs, labels and the rest."""
     values, rows = experiment.fields, experiment.rows
-    read, scored, labels = map(experiment.holding, (read, scored, labels))
-    unread = set()
+    read, escaped, scored, labels, sole = map(experiment.holding, vars(proven).values())
+    unread, constant = set(), set()
     for path in (path for path in values if path not in read and shape_of(values[path])):
-        if (effects := experiment.change(path)) is not None:
-            read |= {path} if effects[0] else set()
-            labels |= {path} if effects[1] else set()
-            unread |= set() if effects[0] else {path}
+        effects = experiment.change(path)
+        if effects is None:
+            constant.add(path)
+            effects = path in escaped - scored, False
+        elif not effects[0]:
+            unread.add(path)
+        read |= {path} if effects[0] else set()
+        labels |= {path} if effects[1] else set()
+    given = experiment.before.labels
+    if given and not labels and all(variety(tensor) == 1 for tensor in given):
+        labels = frozenset(constant - read)  # a batch of one class cannot show which field is its
 
     scored |= labels
     untested = [path for path in values if path not in unread | scored]
@@ -95,16 +114,23 @@ def find_roles(
         value = values[path]
         if path not in scored or describes(value, values[main]):
             return True
-        if path in labels:
+        if labels == {path}:
             return False
-        # What is both read and scored is a second label, unless it is a graph's structure or a
-        # further input to reconstruct.
-        continuous = isinstance(value, Tensor) and value.is_floating_point() and variety(value) > 2
-        return shape_of(value)[:1] != (rows,) or (continuous and value[0].numel() > 1)
+        # What is both read and scored is a second label or a mask, unless it is a graph's
+        # structure, a further input to reconstruct, or a measurement that the loss also uses.
+        if not _is_continuous(value):
+            return shape_of(value)[:1] != (rows,) and path not in labels
+        return value[0].numel() > 1 or path not in sole
 
     inputs = (main, *(path for path in values if path in read - {main} and is_input(path)))
     labels = scored - set(inputs)
-    return Roles(inputs, labels, labels | {p for p in unread if shape_of(values[p])[0] == rows})
+    # A measurement that no loss scores may be an input that only some steps read.
+    idle = (path for path in unread if not _is_continuous(values[path]))
+    return Roles(inputs, labels, labels | {p for p in idle if shape_of(values[p])[0] == rows})
+
+
+def _is_continuous(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and bool((value % 1).any())
 
 
 def _gap(first: list[Tensor], second: list[Tensor]) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffot_lightning.training.base.batches import tensors
-from diffot_lightning.training.base.patching import shadowed
+from diffot_lightning.training.base.internals import silenced
 from diffot_lightning.training.replay.snapshot import Snapshot
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "div", "mod", "pow", "and", "or", "xor")
@@ -36,7 +36,7 @@ class Effects:
 
 @contextmanager
 def isolated(roots: Iterable[Any]) -> Iterator[Effects]:
-    """Undo whatever is done inside to ``roots``, and keep it out of their logs and metrics."""
+    """Undo whatever is done inside to ``roots``, and keep it out of their logs."""
     snapshot = Snapshot(roots)
     effects, journal = Effects(snapshot), _Journal(snapshot.tensors)
     try:
@@ -44,25 +44,13 @@ def isolated(roots: Iterable[Any]) -> Iterator[Effects]:
             # Compiled code cannot be stopped part of the way through.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            for owner, name in _outlets(snapshot):
-                stack.enter_context(shadowed(owner, name, _muted))
+            for module in snapshot.loggers:
+                stack.enter_context(silenced(module))
             snapshot.lend_iterators()
             with journal:
                 yield effects
     finally:
         effects.changed = journal.undo() | snapshot.restore()
-
-
-def _outlets(snapshot: Snapshot) -> Iterator[tuple[Any, str]]:
-    for metric in snapshot.metrics:
-        yield from ((metric, "update"), (metric, "forward"))
-    for module in snapshot.loggers:
-        yield from ((module, name) for name in ("log", "log_dict", "print"))
-        yield from ((logger, "log_metrics") for logger in getattr(module, "loggers", ()))
-
-
-def _muted(*args: Any, **kwargs: Any) -> Tensor:
-    return torch.zeros(())
 
 
 class _Journal(TorchFunctionMode):
@@ -100,9 +88,14 @@ class _Journal(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if not (_may_write(name) or "out" in kwargs) or kwargs.get("training") is False:
             return func(*args, **kwargs)
+        if name == "backward":  # which adds to the gradients of this and of earlier batches
+            for tensor in (t for t in self.watched if t.is_leaf and t.requires_grad):
+                self._undo.append(_as_it_is(tensor))
+                tensor.grad = None
+            return func(*args, **kwargs | {"retain_graph": True})
         if name in _REBINDING:
             if self._watches(tensor := args[0]):
-                self._undo.append(partial(_rebind, tensor, tensor.data, tensor.requires_grad))
+                self._undo.append(_as_it_is(tensor))
                 tensor.data = tensor.data.clone() if "resize" in name else tensor.data
             return func(*args, **kwargs)
 
@@ -128,7 +121,7 @@ class _Journal(TorchFunctionMode):
 @cache
 def _may_write(name: str) -> bool:
     in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name in _IN_PLACE | _COVERT | _REBINDING
+    return in_place or name in _IN_PLACE | _COVERT | _REBINDING | {"backward"}
 
 
 def _storage(tensor: Tensor) -> int:
@@ -136,7 +129,17 @@ def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage()) if plain else 0
 
 
-def _rebind(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
-    tensor.data = data
-    if tensor.is_leaf:
-        tensor.requires_grad_(requires_grad)
+def _as_it_is(tensor: Tensor) -> Callable[[], None]:
+    """What gives a tensor its present storage, gradient and flag again."""
+    data, flag, gradient = (
+        tensor.data,
+        tensor.requires_grad,
+        tensor.grad if tensor.is_leaf else None,
+    )
+
+    def restore() -> None:
+        tensor.data = data
+        if tensor.is_leaf:
+            tensor.requires_grad_(flag).grad = gradient
+
+    return restore

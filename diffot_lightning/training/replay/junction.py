@@ -5,20 +5,17 @@ call for all rows, and is handed its own. If the target's pass is not over by th
 is handed the rest.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffot_lightning import _torch
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.fields import equal
 from diffot_lightning.training.base.patching import RandomState, Stop, around, kept_randomness
-from diffot_lightning.training.replay.isolation import isolated
-from diffot_lightning.training.replay.lineage import Lineage, Visit
 from diffot_lightning.training.replay.trace import Share, Trace, undropped
 
 
@@ -67,6 +64,10 @@ class Junction:
                         seat.trace.calls.setdefault(layer, []).append(theirs)
                     calls[number].share = own
 
+    def seat_of(self, trace: Trace) -> Seat | None:
+        """The seat of a replay's batch, if that was joined."""
+        return next((seat for seat in self.seats if seat.trace is trace and seat.share), None)
+
     @contextmanager
     def resuming(self, seat: Seat) -> Iterator[None]:
         """In a second replay: return that batch's rows of the joined call."""
@@ -102,9 +103,9 @@ class Junction:
 
         args, kwargs = _joined(parts)
         before = {layer: len(calls) for layer, calls in self.source.calls.items()}
-        self.shares = shares
+        self.shares.extend(shares)
         output = forward(*args, **kwargs)
-        self.shares = []
+        self.shares.clear()
         after = {layer: len(calls) for layer, calls in self.source.calls.items()}
         self._outcome = shares[0], output, self.source.dropout, before, after
         return batches.mapped(output, lambda _, tensor: tensor[: sizes[0]])
@@ -123,59 +124,3 @@ def _fit(first: Any, second: Any) -> bool:
     if ours is None or theirs is None:
         return equal(first, second)
     return list(ours) == list(theirs) and all(_fit(ours[key], theirs[key]) for key in ours)
-
-
-def candidates(lineage: Lineage, end: int, needed: list[Visit]) -> list[Visit]:
-    """The calls that hold all of ``needed`` and look as if they map rows to rows, largest first.
-
-    ``end`` is when the features and the predictions are ready.
-    """
-    found = []
-    for visit in lineage.visits:
-        if visit.start > end or visit.number or visit.in_checkpoint or len(set(visit.rows)) != 1:
-            continue
-        inside = [other for other in lineage.visits if visit.holds(other)]
-        # A later batch norm would let the target change the user's own loss.
-        late = any(v.start > end and isinstance(v.module, _torch.BatchNorm) for v in inside)
-        # FSDP2's own hooks read no activations.
-        hooked = any(
-            _torch.is_hooked(v.module) and not _torch.is_sharded(v.module) for v in inside[1:]
-        )
-        if visit.rows[0] and not late and not hooked and all(map(visit.holds, needed)):
-            found.append((sum(other.weighs for other in inside), visit))
-    return [visit for _, visit in sorted(found, key=lambda pair: -pair[0])]
-
-
-def maps_rows_to_rows(
-    module: nn.Module,
-    inputs: Any,
-    roots: list[Any],
-    device: torch.device,
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext,
-) -> bool:
-    """Whether a module keeps two batches apart and changes nothing, going by three small calls."""
-
-    # Copies of a batch's first row and of its last, in numbers that no axis is likely to share.
-    def copies(row: int, count: int) -> Any:
-        return batches.mapped(inputs, lambda _, tensor: tensor.detach()[[row] * count])
-
-    outputs: list[Any] = []
-    with suppress(Exception), isolated(roots) as effects, torch.no_grad(), context():
-        for first, second in ((0, 0), (0, -1), (-1, 0)):
-            args, kwargs = _joined([copies(first, 2), copies(second, 3)])
-            with kept_randomness(device):
-                outputs.append([t for _, t in batches.tensors(module.forward(*args, **kwargs))])
-    if len(outputs) < 3 or effects.changed:
-        return False
-    return all(
-        same.shape[:1] == (5,) and _close(same[:2], late[:2]) and _close(same[2:], early[2:])
-        for same, late, early in zip(*outputs, strict=True)
-    )
-
-
-def _close(first: Tensor, second: Tensor) -> bool:
-    """Equal, up to the order of a GPU's sums."""
-    tolerance = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() else 0
-    return first.shape == second.shape and bool(
-        torch.dist(first.float(), second.float()) <= tolerance * first.float().norm()
-    )

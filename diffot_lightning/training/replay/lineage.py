@@ -15,12 +15,13 @@ from torchmetrics import Metric
 from diffot_lightning import _torch
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
-from diffot_lightning.training.replay.trace import LayerCall, Trace
+from diffot_lightning.training.replay.trace import BACKWARDS, LayerCall, Trace
 from diffot_lightning.training.replay.user_loss import LOSSES
 
 # These take only a shape, a type or a device from their other arguments, or from all of them.
 _VALUES_FROM_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _VALUES_FROM_NONE = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
+_ESCAPES = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as"}
 _PERMUTES = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "__get__"}
 # These leave a head's output meaning what it did. Cross-entropy is blind to a log_softmax.
@@ -37,7 +38,8 @@ class Visit:
     """One call of one module."""
 
     module: nn.Module
-    number: int  # how many calls of the same module came before
+    #: How many calls of the same module came before. Calls without gradients count down from −1.
+    number: int
     start: int
     in_checkpoint: bool
     in_reentrant_checkpoint: bool
@@ -50,6 +52,8 @@ class Visit:
     #: Whether it applied a weight matrix of its own, and whether another was applied after that.
     weighs: bool = False
     passed: bool = False
+    #: Whether it left a choice to chance, so that it may do otherwise next time.
+    chances: bool = False
     #: Its tensors, for as long as it may turn out to be the head or to give the features.
     call: LayerCall | None = field(default=None, repr=False)
 
@@ -99,8 +103,14 @@ class Lineage(Trace):
         self.visits: list[Visit] = []
         #: For each of ``losses``, the origins of its two operands.
         self.loss_origins: list[tuple[Origin, Origin]] = []
+        #: Each plain operand that met the output of some layers: its operation and its path there.
+        self.meetings: list[tuple[int, Path, frozenset[Visit]]] = []
+        #: Whether the step ran a backward pass of its own, as for a gradient penalty.
+        self.differentiates = False
+        #: The loaded tensors whose values were taken out into Python, and when that first happened.
+        self.escaped: dict[Path, int] = {}
         self._clock = count(1)
-        self._counts: dict[nn.Module, int] = {}
+        self._counts: dict[tuple[nn.Module, bool], int] = {}
         self._open: list[Visit] = []
         self._recent: deque[Visit] = deque()
         self._origins = WeakIdKeyDictionary()
@@ -115,7 +125,11 @@ class Lineage(Trace):
         with torch.compiler.set_stance("force_eager"), self.watching(layers):
             yield
         for visit in self.visits:
-            self.calls[visit.module].append(visit.call or LayerCall((), None, None))
+            forgotten = LayerCall((), None, None, graded=visit.number >= 0)
+            self.calls[visit.module].append(visit.call or forgotten)
+
+    def _recorded(self) -> Iterator[LayerCall]:
+        return (visit.call for visit in self.visits if visit.call)
 
     def origin(self, tensor: Tensor | None) -> Origin:
         """What is known of a tensor."""
@@ -126,7 +140,9 @@ class Lineage(Trace):
         return Origin(learned=trained, weights=trained)
 
     def _layer(self, layer: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        number = self._counts[layer] = self._counts.get(layer, -1) + 1
+        kind = layer, torch.is_grad_enabled()
+        self._counts[kind] = self._counts.get(kind, -1) + 1
+        number = self._counts[kind] if kind[1] else ~self._counts[kind]
         checkpoints = _torch.in_checkpoint(), _torch.in_reentrant_checkpoint()
         given = [tensor for _, tensor in batches.tensors((args, kwargs))]
         origin = self.origin(given[0] if given else None)
@@ -138,7 +154,7 @@ class Lineage(Trace):
             result = forward(*args, **kwargs)
         finally:
             self._open.pop()
-        visit.end, visit.call = next(self._clock), LayerCall((args, kwargs), result, dropout)
+        visit.end, visit.call = next(self._clock), self._call((args, kwargs), result, dropout)
         for path, tensor in batches.tensors(result):
             if tensor not in self._origins:  # it was made out of sight, as by TorchScript
                 operands = [*given, *layer.parameters()]
@@ -175,8 +191,18 @@ class Lineage(Trace):
             operands = []
         elif name in _VALUES_FROM_FIRST:
             operands = operands[:1]
+        self.differentiates |= func in BACKWARDS
+        for operand in operands:  # now, as writing to a plain tensor would make it look trained
+            self._origins[operand] = self.origin(operand)
+        if name in _ESCAPES or name == "randperm":
+            origin = self.origin(operands[0] if operands else None)
+            self.escaped = dict.fromkeys(origin.raw, next(self._clock)) | self.escaped
+            for visit in () if origin.paths or origin.learned else self._open:
+                visit.chances = True
+        if len(operands) > 1:
+            self._note(func, (args, kwargs))
         result = super().__torch_function__(func, types, args, kwargs)
-        if func in LOSSES:
+        if func in LOSSES and torch.is_grad_enabled():
             first, second = self.losses[-1].operands
             self.loss_origins.append((self.origin(first), self.origin(second)))
         written = [args[0]] if name == "__setitem__" else [t for _, t in batches.tensors(result)]
@@ -187,6 +213,17 @@ class Lineage(Trace):
                 self._origins[base] = self._merged([base, *operands], name, base)
             self._origins[tensor] = origin
         return result
+
+    def _note(self, func: Any, arguments: Any) -> None:
+        """Keep the operands that no weight had a part in, where they meet a layer's output."""
+        origins = {path: self.origin(tensor) for path, tensor in batches.tensors(arguments)}
+        plain = {path for path, origin in origins.items() if not origin.learned}
+        ends = frozenset().union(*(origin.ends for origin in origins.values()))
+        # Any other tensor keeps its number of axes and its type, by which operations are counted.
+        held = {p for p in plain if ends and batches.at(arguments, p).ndim <= 2}
+        kept = batches.mapped(arguments, lambda p, t: t if p in held else _outline(t))
+        self.meetings += [(len(self.operations), path, ends) for path in held]
+        self.operations.append((func, kept))
 
     def _is_matrix(self, tensor: Tensor) -> bool:
         return self.origin(tensor).weights and tensor.ndim > 1
@@ -242,6 +279,10 @@ def _moved_axis(before: Tensor, axis: int | None, after: Tensor, name: str) -> i
         alike = [index for index in alike if after.stride(index) == before.stride(axis)]
     usual = after.ndim - 1 if axis == before.ndim - 1 else min(axis, after.ndim - 1)
     return usual if usual in alike or not alike else alike[-1]
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    return torch.empty([0] * tensor.ndim, dtype=tensor.dtype, device="meta")
 
 
 def _rows(tensors: list[Tensor]) -> list[int | None]:

@@ -1,25 +1,28 @@
 """Batch norm across two domains.
 
 A network that normalises each domain by its own statistics in training has only one set at test
-time, and then fails on one domain or the other. So both domains share statistics: those of the
-joined batch where it can be joined, and the source's where it cannot.
+time, and then fails on one domain or the other. By default the target is therefore normalised by
+the source's statistics, which are those that the model will keep.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from diffot_lightning._torch import BatchNorm
 from diffot_lightning.training.base.patching import around, shadowed
-from diffot_lightning.training.replay.junction import Junction
-from diffot_lightning.training.replay.trace import Trace
+from diffot_lightning.training.replay.statistics import (
+    normalised_by,
+    normalised_by_first,
+    options_of,
+)
+from diffot_lightning.training.replay.trace import LayerCall, Share, Trace
 
 
 def tracks_statistics(module: nn.Module) -> bool:
@@ -50,80 +53,85 @@ def _by_itself(norm: nn.Module, forward: Any, args: Any, kwargs: Any, tracked: b
         return forward(*args, **kwargs)
 
 
+@contextmanager
+def split(norms: Iterable[nn.Module], shares: list[Share], tracked: bool = True) -> Iterator[None]:
+    """Let each norm take the batches of a joined call one at a time, while ``shares`` has any."""
+
+    def each(norm: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if not shares:
+            return forward(*args, **kwargs)
+        rows = len(args[0]) // shares[0].total
+        parts = args[0].split([rows * (share.stop - share.start) for share in shares])
+        return torch.cat(
+            [_by_itself(norm, forward, (p, *args[1:]), kwargs, tracked) for p in parts]
+        )
+
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(around(norm, each))
+        yield
+
+
 @dataclass(frozen=True)
 class Norms:
-    """The batch norms that both domains pass through, and whether they share statistics."""
+    """The batch norms that both domains pass through, and whose statistics the target takes."""
 
     layers: list[nn.Module]
     #: The module's other batch norms, which only the source may change.
     others: list[nn.Module]
-    shared: bool
+    statistics: Literal["source", "joint", "separate"]
+    #: Whose a batch takes that was not joined to the source's.
+    unjoined: Literal["source", "separate"]
 
     @property
     def active(self) -> list[nn.Module]:
         return [norm for norm in self.layers if tracks_statistics(norm)]
 
+    @property
+    def watched(self) -> list[nn.Module]:
+        """Those whose inputs a replay may need from the source's run."""
+        return [] if self.unjoined == "separate" else self.active
+
     @contextmanager
-    def for_source(self, junction: Junction | None) -> Iterator[None]:
-        """In the source's step, where a joined call may hold other batches too."""
-        with ExitStack() as stack:
-            for norm in self.active if junction and not self.shared else ():
-                assert junction is not None
-                stack.enter_context(around(norm, partial(_each_by_itself, junction)))
+    def for_source(self, trace: Trace, shares: list[Share]) -> Iterator[None]:
+        """In the source's step, where a joined call holds other batches too."""
+        # A norm with no running statistics takes each batch by itself at test time too.
+        apart = [norm for norm in self.layers if not norm.track_running_stats]
+        if self.statistics == "separate":
+            apart += self.active
+        if self.statistics == "source":
+            trace.batch_norm = partial(_by_the_first_batch, shares)
+        with split([] if self.statistics == "joint" else apart, shares):
             yield
 
     @contextmanager
-    def for_target(self, source: Trace, joined: bool) -> Iterator[None]:
+    def for_target(self, source: Trace, target: Trace, joined: bool) -> Iterator[None]:
         """In a replay, for the norms that no joined call has taken it through."""
         with untracked(self.others), ExitStack() as stack:
-            if self.shared and (active := self.active):
-                stack.enter_context(_SourceStatistics(active, source, joined).applied())
-            for norm in () if self.shared else self.active:
-                stack.enter_context(around(norm, _by_itself))
+            inputs = {}
+            for norm in self.active:
+                if self.unjoined == "separate":
+                    stack.enter_context(around(norm, _by_itself))
+                else:  # in evaluation, it leaves its statistics alone and makes no collective
+                    stack.enter_context(shadowed(norm, "training", False))
+                    calls = [c for c in source.calls.get(norm, ()) if not (joined and c.share)]
+                    inputs[id(norm.running_mean)] = iter(calls)
+            target.batch_norm = partial(_by_the_source, inputs, self.statistics == "joint")
             yield
 
 
-def _each_by_itself(
-    junction: Junction, norm: nn.Module, forward: Any, args: Any, kwargs: Any
-) -> Any:
-    if not (shares := junction.shares):
-        return forward(*args, **kwargs)
-    each = len(args[0]) // shares[0].total
-    parts = args[0].split([each * (share.stop - share.start) for share in shares])
-    return torch.cat([_by_itself(norm, forward, (part, *args[1:]), kwargs) for part in parts])
+def _by_the_first_batch(shares: list[Share], args: Any, kwargs: Any) -> Tensor:
+    call = options_of(args, kwargs)
+    if not shares or not call["training"] or call["running_mean"] is None:
+        return F.batch_norm(*args, **kwargs)
+    return normalised_by_first(len(call["input"]) * shares[0].stop // shares[0].total, call)
 
 
-class _SourceStatistics(TorchFunctionMode):
-    """Normalises the target by the source batch's statistics, and differentiates through them."""
-
-    def __init__(self, norms: list[nn.Module], source: Trace, joined: bool) -> None:
-        super().__init__()
-        self.norms = norms
-        self.inputs = {
-            id(norm.running_mean): iter(
-                [c for c in source.calls.get(norm, ()) if not (joined and c.share)]
-            )
-            for norm in norms
-        }
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Use the source's statistics inside, and leave the running ones alone."""
-        with ExitStack() as stack:
-            for norm in self.norms:
-                stack.enter_context(shadowed(norm, "training", False))
-            with self:
-                yield
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = next(self.inputs.get(id(args[1]), iter(())), None) if func is F.batch_norm else None
-        if call is None or (given := call.given) is None:
-            return func(*args, **(kwargs or {}))
-        values: Tensor = args[0]
-        source = given.to(torch.promote_types(given.dtype, torch.float))
-        variance, mean = torch.var_mean(source, [0, *range(2, source.ndim)], correction=0)
-        scale = (variance + kwargs["eps"]).rsqrt()
-        scale = scale if kwargs["weight"] is None else scale * kwargs["weight"]
-        shift = -mean * scale if kwargs["bias"] is None else kwargs["bias"] - mean * scale
-        shape = (-1, *[1] * (values.ndim - 2))
-        return torch.addcmul(shift.view(shape), values, scale.view(shape)).to(values.dtype)
+def _by_the_source(
+    inputs: dict[int, Iterator[LayerCall]], joint: bool, args: Any, kwargs: Any
+) -> Tensor:
+    call = options_of(args, kwargs)
+    theirs = next(inputs.get(id(call["running_mean"]), iter(())), None)
+    if theirs is None or (given := theirs.given) is None:
+        return F.batch_norm(*args, **kwargs)
+    return normalised_by(given if joint else theirs.own(given), call)

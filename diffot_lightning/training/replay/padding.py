@@ -71,6 +71,24 @@ def is_mask(marks: Tensor) -> bool:
     return bool(((marks[:, 1:] != marks[:, :-1]).sum(1) <= 1).all())
 
 
+def pads(marks: Tensor, padded: Tensor) -> bool:
+    """Whether ``padded`` holds one and the same value wherever a mask or some lengths say."""
+    if marks.shape != padded.shape[:2] or not is_mask(marks):
+        return is_lengths(marks, padded)
+    tail = padded[(marks != marks[:, :1]).to(padded.device)].flatten()
+    return bool((tail == tail[:1]).all()) and (len(tail) > 1 or marks.dtype == torch.bool)
+
+
+def pad_token(tokens: Tensor) -> int | None:
+    """The token that ends some texts, several times over, and stands nowhere else."""
+    if tokens.ndim != 2 or tokens.shape[1] < 2 or tokens.is_floating_point():
+        return None
+    doubled = tokens[:, -1][tokens[:, -1] == tokens[:, -2]]
+    if not len(doubled) or (tokens[:, 0] == doubled[0]).any():
+        return None
+    return int(doubled[0]) if is_mask(tokens != doubled[0]) else None
+
+
 def is_lengths(marks: Tensor, padded: Tensor) -> bool:
     """Whether ``padded`` holds one and the same value past each of these lengths."""
     if marks.shape != padded.shape[:1] or marks.is_floating_point() or marks.min() < 1:

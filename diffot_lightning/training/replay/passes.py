@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.patching import kept_randomness
 from diffot_lightning.training.replay.hints import path_of
-from diffot_lightning.training.replay.junction import Junction, Seat
-from diffot_lightning.training.replay.norms import Norms, tracks_statistics, untracked
+from diffot_lightning.training.replay.junction import Junction
+from diffot_lightning.training.replay.norms import Norms, untracked
 from diffot_lightning.training.replay.positions import Rows
 from diffot_lightning.training.replay.screen import Screen
 from diffot_lightning.training.replay.stage import Prepared, Stage, Step, loss_of
@@ -70,12 +70,8 @@ class Passes:
         The layers that the inputs reach first.
     junction
         The module that all batches can share a call of, if there is one.
-    unshareable
-        A batch norm that can share statistics only in a joined call.
     nothing
         No rows, for a batch that the step skips. Every rank must still take part in the plan.
-    insists
-        Whether the user asked for joint statistics, and should hear when they do not get them.
     """
 
     stage: Stage
@@ -83,9 +79,7 @@ class Passes:
     norms: Norms
     entries: list[nn.Module]
     junction: nn.Module | None
-    unshareable: nn.Module | None
     nothing: Rows
-    insists: bool
 
     def run(
         self, step: Step, source: Any, guests: Guests, *, rehearse: bool
@@ -113,10 +107,9 @@ class Passes:
             return source.output, None
 
         runs = []
-        for number, (batch, theirs) in enumerate(zip(prepared, traces, strict=True)):
-            seat = junction.seats[number] if junction else None
-            with self._as_guest(source.trace, junction, seat, rehearse), screen.applied():
-                runs.append(self._replay(step, batch, theirs))
+        for batch, theirs in zip(prepared, traces, strict=True):
+            inside = self._as_guest(source.trace, theirs, junction, rehearse), screen.applied()
+            runs.append(self._replay(step, batch, theirs, *inside))
         targets = {
             name: screen.marked(self._read_target(run, guests.seed))
             for name, run in zip(guests.targets, runs, strict=False)
@@ -146,15 +139,14 @@ class Passes:
 
     def describe(self) -> str:
         """What was found, for the user to check."""
-        text = self.wiring.describe(self.stage.module)
-        if not self.norms.active:
-            return text
-        if not self.norms.shared:
-            return f"{text}; batch norm uses each domain's own statistics"
-        if self.junction is None:
-            return f"{text}; batch norm uses the source's statistics"
-        name = path_of(self.stage.module, self.junction) or "forward"
-        return f"{text}; both domains share batch norm in one call of {name!r}"
+        parts = [self.wiring.describe(self.stage.module)]
+        if self.junction is not None:
+            name = path_of(self.stage.module, self.junction) or "forward"
+            parts.append(f"both domains share one call of {name!r}")
+        if self.norms.active:
+            whose = {"source": "the source's", "joint": "joint", "separate": "each domain's own"}
+            parts.append(f"batch norm uses {whose[self.norms.statistics]} statistics")
+        return "; ".join(parts)
 
     def _run_source(
         self, step: Step, batch: Any, trace: Trace, junction: Junction | None, screen: Screen
@@ -163,35 +155,39 @@ class Passes:
         with ExitStack() as stack:
             if self.wiring.differentiates:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self.norms.for_source(junction))
             if junction is not None:
-                stack.enter_context(screen.applied(junction))
+                stack.enter_context(self.norms.for_source(trace, junction.shares))
+                stack.enter_context(screen.applied(junction.shares))
                 stack.enter_context(junction.joining())
-            watched = self.norms.active if self.norms.shared else []
-            with trace.watching([*self.wiring.layers, *watched]):
+            with trace.watching([*self.wiring.watched, *self.norms.watched]):
                 output = step(batch)
         return Run(untouched, trace, output)
 
     @contextmanager
     def _as_guest(
-        self, source: Trace, junction: Junction | None, seat: Seat | None, rehearse: bool
+        self, source: Trace, own: Trace, junction: Junction | None, rehearse: bool
     ) -> Iterator[None]:
         with ExitStack() as stack:
             if rehearse:
                 stack.enter_context(kept_randomness(self.stage.device))
                 stack.enter_context(untracked([*self.norms.layers, *self.norms.others]))
+            elif junction is not None and (seat := junction.seat_of(own)) is not None:
+                stack.enter_context(junction.resuming(seat))
+                stack.enter_context(self.norms.for_target(source, own, joined=True))
             else:
-                if junction is not None and seat is not None and seat.share is not None:
-                    stack.enter_context(junction.resuming(seat))
-                else:
-                    self._check_unjoined()
-                stack.enter_context(self.norms.for_target(source, bool(seat and seat.share)))
+                if junction is not None and self.norms.statistics == "joint" and self.norms.active:
+                    warnings.warn(
+                        "A target batch differs in shape from the source's, so the two could not "
+                        "share batch norm's statistics as a joined batch.",
+                        stacklevel=2,
+                    )
+                stack.enter_context(self.norms.for_target(source, own, joined=False))
             yield
 
-    def _replay(self, step: Step, prepared: Prepared, trace: Trace) -> Run:
+    def _replay(self, step: Step, prepared: Prepared, trace: Trace, *inside: Any) -> Run:
         output = None
         if trace.enough is None or not self.wiring.complete(trace):
-            output = self.stage.replay(step, prepared, trace.watching(self.wiring.layers))
+            output = self.stage.replay(step, prepared, *inside, trace.watching(self.wiring.watched))
         return Run(prepared.batch, trace, output)
 
     def _enough(self, trace: Trace) -> bool:
@@ -201,19 +197,3 @@ class Passes:
         if self.stage.target_forward is not None:
             return self.wiring.read_returned(run.trace, run.batch, run.output, seed)
         return self.wiring.read(run.trace, run.batch, None, seed) or self.nothing
-
-    def _check_unjoined(self) -> None:
-        if not (self.norms.shared and self.norms.active):
-            return
-        if self.unshareable is not None and tracks_statistics(self.unshareable):
-            raise RuntimeError(
-                f"{path_of(self.stage.module, self.unshareable)!r} is a checkpointed or "
-                "synchronised batch norm, and the two domains cannot share a call of it here. Pass "
-                "forward='separate', which gives each domain its own statistics."
-            )
-        if self.insists:
-            warnings.warn(
-                "A target batch differs in shape from the source's, so it was not joined. Batch "
-                "norm uses the source's statistics on such steps.",
-                stacklevel=2,
-            )

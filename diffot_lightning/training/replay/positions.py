@@ -68,18 +68,17 @@ def reach(predictions: Tensor, whole: Tensor, weights: Tensor | None = None) -> 
     ).abs()
 
 
-def selected(predictions: Tensor, output: Tensor) -> Tensor:
-    """The row of a head's ``output`` that each row of ``predictions`` was taken from."""
+def places(predictions: Tensor, output: Tensor) -> Tensor:
+    """The row of ``predictions`` that each row of a head's ``output`` went into, or −1."""
     rows = torch.arange(len(predictions), device=output.device)
     unit = reach(predictions, output).flatten(1).amax(1)
-    taken = unit.nonzero()[:, 0]
     # Each row's number travels back to where the row came from, one digit at a time.
-    numbers, place = torch.zeros_like(taken), 1
+    numbers, place = torch.zeros_like(unit, dtype=torch.long), 1
     while place < len(rows):
         digits = reach(predictions, output, rows // place % _DIGITS).flatten(1).amax(1)
-        numbers += place * (digits[taken] / unit[taken]).round().long()
+        numbers += place * (digits / unit).nan_to_num(0).round().long()
         place *= _DIGITS
-    return taken[numbers.argsort()]
+    return numbers.clamp_max(len(rows) - 1).where(unit > 0, -1)
 
 
 def on_grid(labels: Tensor, logits: Tensor, width_axis: int) -> Tensor | None:
@@ -119,14 +118,19 @@ class Sampler:
             chosen = pool[self._chosen(_at(logits.detach(), pool, grid), 0.0, logits.shape[-1])]
             found = None
         else:
-            found = as_labels(_at(labels, pool, grid), self.task, logits.shape[-1])
-            kept = self._kept(found).nonzero()[:, 0]
+            found = self.encoded(_at(labels, pool, grid), logits.shape[-1])
+            kept = self.kept(found).nonzero()[:, 0]
             kept = kept[self._chosen(found[kept], 0.5, logits.shape[-1])]
             chosen, found = pool[kept], found[kept]
         groups = chosen // math.prod(grid[1:])
         return Rows(_at(features, chosen, grid), _at(logits, chosen, grid), found, groups)
 
-    def _kept(self, labels: Tensor) -> Tensor:
+    def encoded(self, labels: Tensor, width: int) -> Tensor:
+        """The (n, 1 or k) labels of some positions, in the form that the task takes."""
+        return as_labels(labels, self.task, width)
+
+    def kept(self, labels: Tensor) -> Tensor:
+        """Which of the encoded labels count."""
         values = labels.reshape(len(labels), math.prod(labels.shape[1:]))
         kept = values.isfinite()
         if isinstance(self.task, CrossEntropy) and labels.ndim == 1:

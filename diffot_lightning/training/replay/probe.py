@@ -1,36 +1,33 @@
 """The first step: follow it, guess how it is wired, and test each guess."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffot_lightning import _torch
 from diffot_lightning._tensors import at_least_float32
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
-from diffot_lightning.training.base.fields import Roles
-from diffot_lightning.training.base.patching import around, kept_randomness, shadowed
-from diffot_lightning.training.replay import junction
+from diffot_lightning.training.base.fields import Roles, shape_of
+from diffot_lightning.training.base.patching import around, kept_randomness
+from diffot_lightning.training.replay.arrangement import Arrangement
 from diffot_lightning.training.replay.discovery import Discovery
 from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.hints import Hints, path_of
-from diffot_lightning.training.replay.inputs import Experiment, Observation, find_roles
+from diffot_lightning.training.replay.inputs import Experiment, Observation, Proven, find_roles
 from diffot_lightning.training.replay.isolation import isolated
+from diffot_lightning.training.replay.junction import Junction
 from diffot_lightning.training.replay.lineage import Lineage, Visit
-from diffot_lightning.training.replay.norms import Norms, norms_in, tracks_statistics, untracked
+from diffot_lightning.training.replay.norms import norms_in, untracked
 from diffot_lightning.training.replay.passes import Passes, Run
+from diffot_lightning.training.replay.proof import Trial
 from diffot_lightning.training.replay.stage import Stage, Step, loss_of
 from diffot_lightning.training.replay.trace import Trace
-from diffot_lightning.training.replay.user_loss import one_class_a_row
 from diffot_lightning.training.replay.wiring import Wiring
-
-#: How many modules are tried as the junction. Each try runs it three times, on five rows.
-_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -61,14 +58,13 @@ class Probe:
         self._norms = norms_in(stage.module)
         self.lineage = Lineage(stage.module, loaded, [*hints.layers, *self._norms])
 
-    def follow(self, step: Step, batch: Any, *, rehearse: bool) -> tuple[Run, bool]:
+    def follow(self, step: Step, batch: Any, *, arranged: bool) -> tuple[Run, bool]:
         """Follow a run of the step. Return it, and whether it was the real one.
 
-        Batch norm must be arranged before the real run, which a throwaway one then precedes.
+        If the real run is to be ``arranged`` as later ones are, a throwaway run comes first.
         """
         lazy = any(map(nn.parameter.is_lazy, self.stage.module.parameters()))
-        arranged = self.forward != "separate" and any(map(tracks_statistics, self._norms))
-        if arranged and not (rehearse or lazy or self.stage.target_forward):
+        if arranged and not (lazy or self.stage.target_forward):
             return self.throwaway(step, batch), False
         untouched = batches.shallow(batch)
         with self.lineage.following():
@@ -83,29 +79,32 @@ class Probe:
         with self.unseen(), isolated(self.stage.roots), self.lineage.following():
             return Run(untouched, self.lineage, step(batch))
 
-    def examine(self, step: Step, run: Run, sample: Callable[[], Any]) -> Findings | None:
+    def examine(self, step: Step, run: Run, sample: Callable[[int, int], Any]) -> Findings | None:
         """What a followed run shows, or None if it skipped its batch.
 
-        ``sample`` gives a larger loaded batch of the source, or None.
+        ``sample`` is as :class:`Discovery` takes it.
         """
         total = loss_of(run.output)
         if total is None or not total.any() or not total.isfinite().all():
             return None
         seen = Evidence(self.lineage, self.hints, self.loaded, run.batch, total)
         rerun = None if self.stage.target_forward else partial(self._rerun, step)
-        discovery = Discovery(seen, rerun, partial(_one_class_always, cache(sample)))
+        discovery = Discovery(seen, rerun, sample)
         for trust_opaque in (True, False):
-            wiring, labels = discovery.find(trust_opaque)
+            wiring, labels, traced = discovery.find(trust_opaque)
             visits = [seen.visit_of(tap) for site in wiring.sites for tap in site.taps]
             _refuse_reentry(self.lineage, visits)
             observe = partial(self._observe, step, wiring)
             experiment = Experiment(self.loaded, batches.count_rows(self.loaded), observe)
-            roles = find_roles(experiment, *_paths(seen, wiring), labels)
+            end = max(visit.end for visit in visits)
+            roles = find_roles(experiment, _proven(seen, wiring, labels, end))
             # Labels that no field gives came out of thin air.
-            if roles.labels or wiring.task is None or self.hints.field or _is_traced(seen, wiring):
+            if traced or roles.labels:
                 break
-        end = max(visit.end for visit in visits)
-        return Findings(self._passes(step, seen, wiring, end), roles, experiment)
+        roles = replace(roles, stacked=_stacks_inputs(seen, wiring, roles))
+        arrangement = Arrangement(self.stage, seen, self.forward, end, self._norms)
+        passes = arrangement.passes(wiring, partial(self._inputs_of, step))
+        return Findings(passes, roles, experiment)
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
@@ -113,15 +112,20 @@ class Probe:
         with kept_randomness(self.stage.device), untracked(self._norms):
             yield
 
+    def _inputs_of(self, step: Step, module: nn.Module) -> Any:
+        meeting = Junction(module, self.stage.device, Trace())
+        with self.unseen():
+            self.stage.replay(step, self.stage.prepare(self.loaded), meeting.collecting(Trace()))
+        return meeting.seats[0].inputs
+
     def _observe(self, step: Step, wiring: Wiring, loaded: Any) -> Observation:
         def enough(trace: Trace) -> bool:
-            scored = all(site.loss is None or site.loss.ready(trace) for site in wiring.sites)
-            return self.stage.target_forward is None and scored and wiring.complete(trace)
+            return self.stage.target_forward is None and all(s.scored(trace) for s in wiring.sites)
 
         trace = Trace(enough)
         with self.unseen():
             prepared = self.stage.prepare(loaded)
-            self.stage.replay(step, prepared, trace.watching(wiring.layers))
+            self.stage.replay(step, prepared, trace.watching(wiring.watched))
         outputs, labels = [], []
         for site in wiring.sites:
             taps = (tap for tap in (site.features, site.head) if tap and tap.ready(trace))
@@ -129,11 +133,12 @@ class Probe:
             calls = site.loss.calls(trace) if site.loss else []
             labels += [call.labels(1 - site.loss.predicted) for call in calls if site.loss]
             labels += [site.field(prepared.batch)] if site.field else []
+            labels += site.operand.earlier(trace)[site.operand.number :][:1] if site.operand else []
         return Observation(outputs, labels)
 
     def _rerun(
-        self, step: Step, layers: list[nn.Module], heads: dict[nn.Module, Any]
-    ) -> tuple[Trace, Any, Tensor]:
+        self, step: Step, watched: list[Any], heads: dict[nn.Module, Any], loaded: Any
+    ) -> Trial:
         def replacing(head: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
             def value(_: Path, output: Tensor) -> Tensor:
                 # A mean over many positions has a gradient too small for half precision.
@@ -145,104 +150,34 @@ class Probe:
 
         trace = Trace()
         with self.unseen():
-            prepared = self.stage.prepare(self.loaded)
-            inside = [*(around(head, replacing) for head in heads), trace.watching(layers)]
+            prepared = self.stage.prepare(self.loaded if loaded is None else loaded)
+            inside = [*(around(head, replacing) for head in heads), trace.watching(watched)]
             total = loss_of(self.stage.replay(step, prepared, *inside))
-        return trace, prepared.batch, torch.zeros(()) if total is None else total
-
-    def _passes(self, step: Step, seen: Evidence, wiring: Wiring, end: int) -> Passes:
-        early = [visit for visit in self.lineage.visits if visit.start < end]
-        normed = [visit for visit in early if isinstance(visit.module, _torch.BatchNorm)]
-        layers = list(dict.fromkeys(visit.module for visit in normed))
-        others = [norm for norm in self._norms if norm not in layers]
-        norms = Norms(layers, others, shared=self.forward != "separate")
-        stuck = [
-            v.module for v in normed if v.in_checkpoint or isinstance(v.module, nn.SyncBatchNorm)
-        ]
-        entries = [
-            visit.module
-            for visit in early
-            if (visit.weighs or visit in normed)
-            and not (visit.given.depth or visit.in_checkpoint)
-            and (visit in normed or sum(map(visit.holds, early)) == 1)
-        ]
-        rows = wiring.read(self.lineage, seen.batch, seen.total, 0)
-        assert rows is not None
-        joined_at = None
-        if self.stage.target_forward is None and (norms.shared or not stuck):
-            training = [visit for visit in normed if visit.module.training] or normed
-            joined_at = self._find_junction(step, end, training if norms.shared else [], early)
-        if joined_at is None and self.forward == "joint":
-            raise RuntimeError(
-                "forward='joint' needs one submodule that holds every batch norm, runs outside "
-                "any checkpoint and does nothing but map rows to rows. Pass forward='auto'."
-            )
-        return Passes(
-            *(self.stage, wiring, norms, list(dict.fromkeys(entries)), joined_at),
-            *(next(iter(stuck), None), rows.emptied(), self.forward == "joint"),
-        )
-
-    def _find_junction(
-        self, step: Step, end: int, norms: list[Visit], early: list[Visit]
-    ) -> nn.Module | None:
-        # Whether batches fit together may differ by rank, and sharded ranks must call alike.
-        sharded = any(_torch.is_sharded(visit.module) for visit in early)
-        if sharded and not norms and self.forward != "joint":
-            return None
-        # Whatever comes before the junction is replayed twice, so it had better be no layer.
-        needed = norms or [visit for visit in early if visit.weighs][:1]
-        roots, device = self.stage.roots, self.stage.device
-        for visit in junction.candidates(self.lineage, end, needed)[:_TRIES]:
-            meeting = junction.Junction(visit.module, device, Trace())
-            with self.unseen():
-                self.stage.replay(
-                    step, self.stage.prepare(self.loaded), meeting.collecting(Trace())
-                )
-            inputs = meeting.seats[0].inputs
-            if junction.maps_rows_to_rows(visit.module, inputs, roots, device, self._frozen_norms):
-                return visit.module
-        return None
-
-    @contextmanager
-    def _frozen_norms(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for norm in self._norms:
-                stack.enter_context(shadowed(norm, "training", False))
-            yield
+        return Trial(trace, prepared.batch, torch.zeros(()) if total is None else total)
 
 
-def _paths(seen: Evidence, wiring: Wiring) -> tuple[frozenset[Path], frozenset[Path]]:
-    """The loaded tensors that the network reads, and those that it is scored against."""
+def _proven(seen: Evidence, wiring: Wiring, labels: frozenset[Path], end: int) -> Proven:
     lineage, read, scored = seen.lineage, set[Path](), set(seen.scored)
     for site in wiring.sites:
         origins = [seen.origin_of(tap) for tap in site.taps if tap is not site.padded_by]
         if site.loss is not None and site.predictions is site.loss:
-            origins.append(
-                lineage.origin(site.loss.calls(lineage)[0].operands[site.loss.predicted])
-            )
+            call = site.loss.calls(lineage)[0]
+            origins.append(lineage.origin(call.operands[site.loss.predicted]))
         if site.padding is not None and site.padded_by is None:
             origins.append(lineage.origin(batches.at(seen.batch, site.padding.path)))
         for origin in origins:
             read |= origin.paths
             scored -= origin.raw  # such as a mask that pools the logits
-    for origins in lineage.loss_origins:  # type: ignore[assignment]
-        scored.update(path for origin in origins if not origin.learned for path in origin.paths)
-    return frozenset(read), frozenset(scored)
+    given = [origin.paths for pair in lineage.loss_origins for origin in pair if not origin.learned]
+    escaped = frozenset(path for path, time in lineage.escaped.items() if time < end)
+    sole = frozenset().union(*(paths for paths in given if len(paths) == 1))
+    return Proven(frozenset(read), escaped, frozenset(scored).union(*given), labels, sole)
 
 
-def _is_traced(seen: Evidence, wiring: Wiring) -> bool:
-    loss = wiring.sites[0].loss
-    call = loss and loss.calls(seen.lineage)[0]
-    return (
-        not loss or not call or bool(seen.lineage.origin(call.operands[1 - loss.predicted]).paths)
-    )
-
-
-def _one_class_always(sample: Callable[[], Any], labels: frozenset[Path]) -> bool:
-    """Whether loaded labels that spell classes out do so in a larger sample too."""
-    values = (batches.at(sample(), path) for path in labels)
-    wide = [v for v in values if isinstance(v, Tensor) and v.ndim == 2 and v.shape[1] > 1]
-    return all(map(one_class_a_row, wide))
+def _stacks_inputs(seen: Evidence, wiring: Wiring, roles: Roles) -> bool:
+    """Whether each input gives rows of its own, as two views of an image do and a pair does not."""
+    lengths = [shape_of(batches.at(seen.loaded, path))[:1] for path in roles.inputs]
+    return sum(map(sum, lengths)) == sum(len(seen.read(site.features)) for site in wiring.sites)
 
 
 def _refuse_reentry(lineage: Lineage, visits: list[Visit]) -> None:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from diffot_lightning.training.base.patching import around
-from diffot_lightning.training.replay.junction import Junction
 from diffot_lightning.training.replay.positions import Rows
+from diffot_lightning.training.replay.trace import Share, plain
 
 #: Anything larger overflows when it is squared, as it is for a variance.
 _LARGEST = torch.finfo(torch.float32).max ** 0.5
@@ -30,11 +30,11 @@ class Screen:
         self._sound: list[Tensor] = []
 
     @contextmanager
-    def applied(self, junction: Junction | None = None) -> Iterator[None]:
-        """Zero the bad values of a replay or, given a junction, of the rows that it joins on."""
+    def applied(self, shares: list[Share] | None = None) -> Iterator[None]:
+        """Zero the bad values of a replay or, given a junction's shares, of its guests."""
         with ExitStack() as stack:
             for layer in self.layers:
-                stack.enter_context(around(layer, partial(self._zeroing, junction)))
+                stack.enter_context(around(layer, partial(self._zeroing, shares)))
             yield
 
     def marked(self, rows: Rows) -> Rows:
@@ -45,13 +45,13 @@ class Screen:
         return replace(rows, features=features)
 
     def _zeroing(
-        self, junction: Junction | None, layer: nn.Module, forward: Any, args: Any, kwargs: Any
+        self, shares: list[Share] | None, layer: nn.Module, forward: Any, args: Any, kwargs: Any
     ) -> Any:
         screens = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
-        if not screens or (junction is not None and not junction.shares):
+        if not screens or (shares is not None and not shares):
             return forward(*args, **kwargs)
-        sound = args[0].detach().abs() < min(_LARGEST, torch.finfo(args[0].dtype).max)
-        if junction is not None:
-            junction.shares[0].of(sound).fill_(True)
+        sound = plain(args[0].detach()).abs() < min(_LARGEST, torch.finfo(args[0].dtype).max)
+        if shares:
+            shares[0].of(sound).fill_(True)
         self._sound.append(sound.all())
         return forward(args[0].where(sound, 0), *args[1:], **kwargs)

@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from torchmetrics import Metric
 
 from diffot_lightning import _torch
 from diffot_lightning.training.base.batches import PLAIN
@@ -46,7 +45,6 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: list[Tensor] = []
-        self.metrics: list[Metric] = []
         self.loggers: list[nn.Module] = []
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._others: list[tuple[Callable[[], bool], Callable[[], Any]]] = []
@@ -143,9 +141,7 @@ class Snapshot:
             if owner not in self._classes:
                 self._classes.add(owner)
                 self._named(owner, _class_data(owner))
-        if isinstance(node, Metric):
-            self.metrics.append(node)
-        elif hasattr(kind, "log_dict"):
+        if hasattr(kind, "log_dict"):
             self.loggers.append(node)
 
     def _object(self, node: Any) -> None:

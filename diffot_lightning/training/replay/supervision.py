@@ -1,22 +1,28 @@
 """Finding where a step compares its predictions with labels."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
-from diffot_lightning.training.loss.label_losses import CrossEntropy, LabelLoss
+from diffot_lightning.training.base.fields import shape_of, variety
+from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, CrossEntropy, LabelLoss
 from diffot_lightning.training.replay import positions, user_loss
 from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.lineage import Origin, Visit
 from diffot_lightning.training.replay.trace import pull
 from diffot_lightning.training.replay.user_loss import LossCall
-from diffot_lightning.training.replay.wiring import LossSite, Site, Tap
+from diffot_lightning.training.replay.wiring import LossSite, Operand, Site, Tap
+
+#: A map with so few values is a mask, however it is coded: yes, no and perhaps unknown.
+_MASK_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Supervision:
     strength: float = 0.0
     #: Whether the arguments of its loss give that loss's scale.
     plain: bool = False
+    #: Whether lineage shows that its labels came from the batch.
+    traced: bool = True
 
 
 def by_known_losses(seen: Evidence) -> list[Supervision]:
@@ -44,26 +52,40 @@ def by_known_losses(seen: Evidence) -> list[Supervision]:
         if given.learned or not output.learned or slope is None or slope <= 0:
             continue
         paths = seen.labels_among(given.paths, output)
-        # Nor are they its input, as in reconstruction, unless they are one column of it.
-        column = call.operands[1 - predicted].numel() == batches.count_rows(seen.batch)
+        # Nor are they its input, as in reconstruction, unless they are a part of it.
+        main = batches.at(seen.loaded, seen.main_of(output) or ())
+        column = call.operands[1 - predicted].numel() < math.prod(shape_of(main))
         if paths or not given.paths or column or seen.hints.field:
             key = call.function, predicted, output.ends, output.feeds
-            groups.setdefault(key, []).append((call, output, paths, float(slope)))
+            groups.setdefault(key, []).append((call, output, paths, float(slope), given))
 
     found = []
     for (function, predicted, *_), group in groups.items():
         same = [call for call in lineage.losses if call.function is function]
-        first, output, paths, _ = group[0]
+        first, output, paths, _, given = group[0]
         mixed = [part for part in group if _same_predictions(part[0], first, predicted)]
-        if any(part[2] == paths for part in group if part not in mixed) and paths:
+        looped = paths and any(part[2] == paths for part in group if part not in mixed)
+        if looped and not isinstance(first.task, CrossEntropy):
             continue  # one class at a time, as in some focal losses, which only gradients explain
         numbers = tuple(same.index(part[0]) for part in mixed)
         loss = LossSite(function, numbers, predicted, sum(part[3] for part in mixed))
         paths = frozenset().union(*(part[2] for part in mixed))
         if (site := _known_site(seen, loss, first, output, paths)) is not None:
             strength = loss.slope * (first.value.numel() if first.value is not None else 1)
-            found.append(Supervision(site, output, paths, strength, first.is_plain))
+            traced = bool(given.paths or seen.hints.field)
+            if site.sampler is None or paths or not given.paths or seen.hints.field:
+                for each in _at_every_call(seen, site, output):
+                    found.append(Supervision(each, output, paths, strength, first.is_plain, traced))
     return found
+
+
+def _at_every_call(seen: Evidence, site: Site, origin: Origin) -> list[Site]:
+    """The site, and its like wherever one loss takes rows from several calls of the head."""
+    if not site.selects or site.head is None:
+        return [site]
+    numbers = sorted(v.number for v in origin.ends if v.module is site.head.layer and v.call)
+    taps = ((replace(site.features, number=n), replace(site.head, number=n)) for n in numbers)
+    return [replace(site, features=f, head=h, predictions=h) for f, h in taps] or [site]
 
 
 def _same_predictions(call: LossCall, other: LossCall, predicted: int) -> bool:
@@ -83,20 +105,23 @@ def _known_site(
         return Site(features, predictions=loss, **known) if fits else None
 
     for visit in seen.heads(origin):
-        site = replace(_at_head(seen, visit, labels, len(given) if given.ndim else 1), **known)
+        site = replace(at_head(seen, visit, labels), **known)
         assert site.head is not None
         output = seen.read(site.head)
         rows, width = len(output), output.shape[-1]
         if not seen.has_positions(site.head):
             if _per_row(given, rows):
                 # The plain binary cross-entropy takes probabilities, which are never direct.
-                direct = origin.direct and call.logits(loss.predicted) is given
+                direct = origin.direct and call.function is not F.binary_cross_entropy
                 return site if direct else replace(site, predictions=loss)
-            if given.numel() == len(given) * width and 0 < len(given) < rows:
-                return replace(site, selects=True)
+            if given.numel() == len(given) * width and len(given):
+                return _selecting(seen, site, origin)
         elif _per_row(given, rows) and given.numel() == rows * width:
             return _pooled_after(seen, replace(site, predictions=loss))
         else:
+            same = given.squeeze().shape == site.head.whole(seen.lineage).squeeze().shape
+            if same and not origin.direct and site.head.folded_like is None:
+                site = replace(site, predictions=loss)
             # Labels that are flattened or masked for the loss have lost their places.
             own = twin is None and _keeps_places(labels, site, seen)
             fields = [None] if own else [twin, *_fields(seen, paths)]
@@ -105,6 +130,16 @@ def _known_site(
                 if dense := _by_position(seen, site, field(seen.batch) if field else labels):
                     return dense
     return None
+
+
+def _selecting(seen: Evidence, site: Site, origin: Origin) -> Site:
+    """A head of whose rows the loss takes some, perhaps after a layer that mixes them."""
+    assert site.head is not None
+    head = site.head
+    if origin.made_by and origin.made_by[0].call:
+        last = seen.output(*origin.made_by)
+        head = last if seen.read(last).shape == seen.read(head).shape else head
+    return replace(site, head=head, predictions=head, selects=True)
 
 
 def _keeps_places(labels: Tensor, site: Site, seen: Evidence) -> bool:
@@ -133,9 +168,9 @@ def _per_row(predictions: Tensor, rows: int) -> bool:
     return predictions.shape[:1] == (rows,) and sum(size > 1 for size in predictions.shape) <= 2
 
 
-def _at_head(seen: Evidence, visit: Visit, labels: Tensor, rows: int) -> Site:
+def at_head(seen: Evidence, visit: Visit, labels: Tensor) -> Site:
     """The site whose predictions are a layer's output, and whose features are its input."""
-    head = seen.output(visit, None, rows if labels.ndim == 1 else None)
+    head = seen.output(visit, None, batches.count_rows(seen.batch))
     inputs = seen.fields(frozenset([seen.main_of(visit.given)]))  # type: ignore[list-item]
     path, main = next(inputs, ((), labels))
     output = seen.read(head)
@@ -171,11 +206,11 @@ def _by_position(seen: Evidence, site: Site, labels: Tensor) -> Site | None:
     """The site with positions for rows, if the labels have positions too."""
     assert site.head is not None
     logits = seen.read(site.head)
-    if (labels := positions.on_grid(labels, logits, site.head.width_axis)) is None:  # type: ignore[assignment]
+    if labels.numel() <= len(logits):
         return None
-    ignored = None
-    if labels.shape[:-1] == logits.shape[:-1] and labels.shape[-1] == 1:
-        gradient = pull(seen.total, torch.ones(()), site.head.whole(seen.lineage))
+    labels, ignored = positions.on_grid(labels, logits, site.head.width_axis), None  # type: ignore[assignment]
+    if labels is not None and labels.shape == (*logits.shape[:-1], 1):
+        gradient = pull(seen.total, 1, site.head.whole(seen.lineage))
         idle = ~site.head.read(seen.lineage, seen.batch, gradient).any(-1)
         # A value that is ignored, as a depth of 0 is, pulls at none of its positions.
         if idle.any() and idle[labels[..., 0] == (value := labels[idle].flatten().mode()[0])].all():
@@ -183,12 +218,12 @@ def _by_position(seen: Evidence, site: Site, labels: Tensor) -> Site | None:
     return seen.padded(replace(site, sampler=positions.Sampler(site.task, ignored)), site.head)
 
 
-def guesses(seen: Evidence) -> Iterator[Supervision]:
-    """Each last layer, with each field and each task that could go with it. None is tested yet."""
-    total = seen.lineage.origin(seen.total)
-    for visit in seen.heads(total):
+def guesses(seen: Evidence, heads: list[Visit]) -> Iterator[Supervision]:
+    """Each head, with the labels and the tasks that could go with it. None is tested yet."""
+    for visit in heads:
         origin = next(iter(visit.outputs.values()))
         paths = seen.labels_among(seen.scored, origin)
+        yield from _made_in_the_step(seen, visit, origin) if seen.hints.field is None else ()
         for field in _fields(seen, paths):
             with seen.lineage:
                 labels = field(seen.batch)
@@ -197,8 +232,32 @@ def guesses(seen: Evidence) -> Iterator[Supervision]:
                 yield Supervision(replace(site, field=field, field_first=True), origin, own)
 
 
+def _made_in_the_step(seen: Evidence, visit: Visit, origin: Origin) -> Iterator[Supervision]:
+    """Guesses whose labels are no field as it came: mixed, renumbered, rescaled or parsed."""
+    lineage = seen.lineage
+    for index, path, ends in lineage.meetings:
+        function, arguments = lineage.operations[index]
+        labels = batches.at(arguments, path)
+        given = lineage.origin(labels).paths
+        paths = seen.labels_among(given, origin)
+        if visit not in ends or not labels.ndim or (given and not paths):
+            continue
+        if any(_same_values(field, labels) for _, field in seen.fields(paths)):
+            continue
+        kind, head = (labels.ndim, labels.is_floating_point()), seen.output(visit)
+        operand = Operand(head, function, path, kind, 0)
+        operand = replace(operand, number=len(operand.earlier(lineage, index)))
+        for as_classes in (True, False):
+            values = operand.read(lineage, CrossEntropy() if as_classes else None)
+            for site in _guessed_sites(seen, visit, values):
+                if site.sampler is None and isinstance(site.task, CrossEntropy) == as_classes:
+                    yield Supervision(
+                        replace(site, operand=operand), origin, paths, traced=bool(given)
+                    )
+
+
 def _guessed_sites(seen: Evidence, visit: Visit, labels: Tensor) -> Iterator[Site]:
-    site = _at_head(seen, visit, labels, len(labels))
+    site = at_head(seen, visit, labels)
     assert site.head is not None
     output = seen.read(site.head)
     rows, width = len(output), output.shape[-1]
@@ -207,7 +266,7 @@ def _guessed_sites(seen: Evidence, visit: Visit, labels: Tensor) -> Iterator[Sit
         positional
         and (dense := positions.on_grid(labels, output, site.head.width_axis)) is not None
     ):
-        for task in _tasks(seen, dense.flatten(0, -2), width):
+        for task in _tasks(seen, dense.flatten(0, -2), width, masks=True):
             yield from filter(None, [_by_position(seen, replace(site, task=task), labels)])
     if len(labels) != rows:
         return
@@ -218,8 +277,11 @@ def _guessed_sites(seen: Evidence, visit: Visit, labels: Tensor) -> Iterator[Sit
     yield from (replace(site, task=task) for task in _tasks(seen, labels, width))
 
 
-def _tasks(seen: Evidence, labels: Tensor, width: int) -> list[LabelLoss]:
+def _tasks(seen: Evidence, labels: Tensor, width: int, masks: bool = False) -> list[LabelLoss]:
     fitting = list(user_loss.tasks_that_fit(labels, width))
+    if masks and labels.shape[1:] == (width,) and variety(labels) <= _MASK_VALUES:
+        fitting = [task for task in fitting if isinstance(task, CrossEntropy)]
+        fitting.append(BinaryCrossEntropy())
     named = seen.hints.task
     if named is None or not fitting:
         return fitting

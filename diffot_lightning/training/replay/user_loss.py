@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffot_lightning._tensors import at_least_float32
 from diffot_lightning.training.loss.label_losses import (
     AbsoluteError,
     BinaryCrossEntropy,
@@ -37,8 +36,8 @@ LOSSES: dict[Callable[..., Tensor], Callable[[dict[str, Any]], LabelLoss]] = {
 _SIGNATURES = {function: inspect.signature(function) for function in LOSSES}
 #: How far from 1 a row of labels may sum and still be a distribution, as in half precision.
 _ROUNDING = 0.02
-#: The rows of each block in which the plain loss is taken from a matrix of all pairs.
-_BLOCK = 256
+#: A finite logit for a class that the step has masked out, which half precision holds.
+_RULED_OUT = -1e4
 
 
 @dataclass(eq=False)
@@ -71,7 +70,9 @@ class LossCall:
     def logits(self, operand: int) -> Tensor:
         """The predictions, without the sigmoid that the plain binary cross-entropy expects."""
         given = self.operands[operand]
-        return torch.logit(given, eps=1e-7) if self.function is F.binary_cross_entropy else given
+        if self.function is F.binary_cross_entropy:
+            return torch.logit(given, eps=1e-7)
+        return given.clamp_min(_RULED_OUT) if isinstance(self.task, CrossEntropy) else given
 
     def labels(self, operand: int) -> Tensor:
         """The labels, outside autograd."""
@@ -127,6 +128,7 @@ def tasks_that_fit(labels: Tensor, width: int) -> Iterator[LabelLoss]:
         if bool((labels == labels.long()).all()):
             yield CrossEntropy()
     elif labels.numel() == len(labels) * width:
+        labels = labels.nan_to_num(0)
         if one_class_a_row(labels.reshape(-1, width)):
             yield CrossEntropy()
         elif labels.min() >= 0 and labels.max() <= 1:
@@ -143,37 +145,3 @@ def as_labels(labels: Tensor, task: LabelLoss | None, width: int) -> Tensor:
     labels = labels.reshape(-1).long()
     # A value that is no class can only be one that the user's loss leaves out.
     return labels.where((labels >= 0) & (labels < width), task.ignore_index)
-
-
-def plain_gradient(task: LabelLoss, labels: Tensor, predictions: Tensor) -> Tensor:
-    """The gradient of the task's mean loss on (n, k) predictions."""
-    predictions = predictions.detach().cpu().double().requires_grad_()
-    labels = labels.cpu()
-    kept = task.labelled(labels)
-    encoded, rows = task.encode(labels, predictions)[kept], predictions[kept]
-    blocks = zip(encoded.split(_BLOCK), rows.split(_BLOCK), strict=True)
-    with torch.autocast("cpu", enabled=False):
-        total = sum(task.pairwise(*block).diagonal().sum() for block in blocks)
-    return torch.autograd.grad(total / max(len(rows), 1), predictions)[0]  # type: ignore[arg-type]
-
-
-def comparable(gradient: Tensor, task: LabelLoss) -> Tensor:
-    """A (..., k) gradient as rows, less the part that moves all of a row's classes alike."""
-    rows = at_least_float32(gradient.detach()).reshape(-1, gradient.shape[-1])
-    return rows - rows.mean(1, keepdim=True) if isinstance(task, CrossEntropy) else rows
-
-
-def agreement(found: Tensor, plain: Tensor, task: LabelLoss) -> float:
-    """The cosine of two comparable gradients, whatever weights rows and tags were given."""
-    both = found.any(1) & plain.any(1)
-    found, plain = found[both].cpu().double(), plain[both].cpu().double()
-    if isinstance(task, BinaryCrossEntropy):
-        found, plain = found.sign(), plain.sign() * (found != 0)
-    elif isinstance(task, CrossEntropy):
-        found, plain = (rows / rows.norm(dim=1, keepdim=True) for rows in (found, plain))
-    return float(((found * plain).sum() / (found.norm() * plain.norm())).nan_to_num(0))
-
-
-def ratio(found: Tensor, plain: Tensor) -> float:
-    """How many times as hard one comparable gradient pulls as another."""
-    return float(found.norm(dim=1).sum() / plain.norm(dim=1).sum())

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
-from diffot_lightning.training.loss.label_losses import CrossEntropy, LabelLoss
+from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, CrossEntropy, LabelLoss
 from diffot_lightning.training.replay import positions
 from diffot_lightning.training.replay.hints import path_of
 from diffot_lightning.training.replay.padding import Padding
 from diffot_lightning.training.replay.positions import Rows, Sampler
-from diffot_lightning.training.replay.trace import LayerCall, Trace, undropped
+from diffot_lightning.training.replay.trace import LayerCall, Trace, plain, pull, undropped
 from diffot_lightning.training.replay.user_loss import LossCall, as_labels, slopes
 
 
@@ -25,6 +25,7 @@ class Tap:
     """One tensor of one call of a layer, and how it is laid out."""
 
     layer: nn.Module
+    #: Which of its calls with gradients or, counting down from −1, without them.
     number: int
     #: The path in what the layer returns. None stands for its input, before any dropout.
     member: Path | None = ()
@@ -34,8 +35,9 @@ class Tap:
     folded_like: Path | None = None
 
     def call(self, trace: Trace) -> LayerCall | None:
-        calls = trace.calls.get(self.layer, ())
-        return calls[self.number] if len(calls) > self.number else None
+        graded, number = self.number >= 0, max(self.number, ~self.number)
+        calls = [call for call in trace.calls.get(self.layer, ()) if call.graded == graded]
+        return calls[number] if len(calls) > number else None
 
     def ready(self, trace: Trace) -> bool:
         return self.call(trace) is not None
@@ -49,15 +51,19 @@ class Tap:
 
     def read(self, trace: Trace, batch: Any, whole: Tensor | None = None) -> Tensor:
         """This run's rows as (rows, *positions, width), or those of a tensor like ``whole``."""
-        tensor = self.whole(trace) if whole is None else whole
-        if tensor.ndim < 2:
-            tensor = tensor.reshape(-1, 1)
-        elif (self.rows_axis, self.width_axis % tensor.ndim) != (0, tensor.ndim - 1):
-            tensor = tensor.movedim((self.rows_axis, self.width_axis), (0, -1))
-        tensor = self.call(trace).own(tensor)  # type: ignore[union-attr]
+        call: Any = self.call(trace)
+        tensor = call.own(self.laid_out(self.whole(trace) if whole is None else whole))
         if self.folded_like is not None:
             return tensor.unflatten(0, (len(batches.at(batch, self.folded_like)), -1))
         return tensor
+
+    def laid_out(self, tensor: Tensor) -> Tensor:
+        """A tensor with this one's axes, as (rows, *positions, width)."""
+        if (tensor := plain(tensor)).ndim < 2:
+            return tensor.reshape(-1, 1)
+        if (self.rows_axis, self.width_axis % tensor.ndim) == (0, tensor.ndim - 1):
+            return tensor
+        return tensor.movedim((self.rows_axis, self.width_axis), (0, -1))
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,38 @@ class LossSite:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """Labels that a step makes for a hand-written loss, where they first meet the predictions."""
+
+    head: Tap
+    function: Any
+    path: Path
+    #: The operand's number of axes, and whether it holds floats.
+    kind: tuple[int, bool]
+    #: How many calls of the function with such an operand come between the head and this one.
+    number: int
+
+    def earlier(self, trace: Trace, end: int | None = None) -> list[Tensor]:
+        """The operands of its kind since the head."""
+        call = self.head.call(trace)
+        calls = trace.operations[call.mark : end] if call else []
+        own = (given for func, given in calls if func == self.function)
+        found = (batches.at(a, self.path) for a in own if len([*batches.tensors(a)]) > 1)
+        tensors = (value for value in found if isinstance(value, Tensor))
+        return [t for t in tensors if (t.ndim, t.is_floating_point()) == self.kind]
+
+    def ready(self, trace: Trace) -> bool:
+        return len(self.earlier(trace)) > self.number
+
+    def read(self, trace: Trace, task: LabelLoss | None) -> Tensor:
+        """The labels. Those of classes may come negated or weighted."""
+        labels = self.earlier(trace)[self.number].detach()
+        if isinstance(task, CrossEntropy) and labels.numel() > len(labels):
+            return (labels / labels.sum(1, keepdim=True)).nan_to_num(0, 0, 0)
+        return labels
+
+
+@dataclass(frozen=True)
 class Site:
     """One place where the step predicts for a batch's rows, or only makes their features."""
 
@@ -110,8 +148,13 @@ class Site:
     #: What reads the labels from a batch, and whether it comes before what the loss was given.
     field: Callable[[Any], Tensor] | None = None
     field_first: bool = False
-    #: Whether the loss is given only some of the head's rows.
+    operand: Operand | None = None
+    #: Whether classes by position are read off the gradient of the step's loss.
+    from_gradient: bool = False
+    #: Whether the loss is given only some of the head's rows, or means of several.
     selects: bool = False
+    #: Whether a mask in the loss may take rows out, whose labels then mean nothing.
+    masks: bool = False
     #: How positions become rows. With none of these four, they are averaged.
     sampler: Sampler | None = None
     flattened: bool = False
@@ -125,6 +168,16 @@ class Site:
         taps = self.features, self.head, self.predictions, self.padded_by
         return [tap for tap in taps if isinstance(tap, Tap)]
 
+    @property
+    def watched(self) -> list[Any]:
+        """The layers and the functions that a trace must record."""
+        return [tap.layer for tap in self.taps] + ([self.operand.function] if self.operand else [])
+
+    def scored(self, trace: Trace) -> bool:
+        """Whether a run has come as far as the labels too."""
+        labels = self.operand or self.loss
+        return self.complete(trace) and (labels is None or labels.ready(trace))
+
     def complete(self, trace: Trace) -> bool:
         """Whether a run has come as far as the features and the predictions."""
         predicted = self.predictions is None or self.predictions.ready(trace)
@@ -133,27 +186,54 @@ class Site:
     def read(self, trace: Trace, batch: Any, total: Tensor | None, seed: int) -> Rows:
         """The rows of a complete run, with their labels if it is given the step's loss."""
         features = self.features.read(trace, batch)
-        given = None if self.predictions is None else self.predictions.read(trace, batch)
-        labelled = total is not None and (self.field or self.loss) is not None
+        given = None if self.predictions is None else plain(self.predictions.read(trace, batch))
+        total = total if self.field or self.loss or self.operand else None
         if self.sampler is not None and given is not None and self.head is not None:
-            labels = self._labels(trace, batch, total, None) if labelled else None
-            if labels is not None:
-                labels = positions.on_grid(labels, given, self.head.width_axis)
+            if self.predictions is not self.head:  # the loss's own, which lack no axis but of 1
+                shape = list(self.head.whole(trace).shape)
+                shape[self.head.rows_axis] = -1
+                given = self.head.laid_out(given.reshape(shape))
+            labels = None if total is None else self.label_map(trace, batch, total)
             real, generator = self._real(trace, batch, given), torch.Generator().manual_seed(seed)
             return self.sampler(features, given, labels, real, generator)
 
         predictions = None if given is None else given.reshape(len(features), -1)
         features = self._pooled(features, predictions, trace, batch)
-        if not labelled:
-            return Rows(features, predictions)
-        if self.selects and self.loss and self.head and predictions is not None:
+        if total is None or predictions is None:
+            named = total is not None and self.field is not None
+            return Rows(features, predictions, self.field(batch) if named else None)  # type: ignore[misc]
+        if self.selects and self.loss and self.head:
             given = self.loss.read(trace, batch).reshape(-1, predictions.shape[1])
-            taken = positions.selected(given, self.head.whole(trace))
-            features, predictions = features[taken], predictions[taken]
+            places = self.head.call(trace).own(positions.places(given, self.head.whole(trace)))  # type: ignore[union-attr]
+            taken, labels = (
+                (places >= 0).nonzero()[:, 0],
+                self._labels(trace, batch, total, len(given)),
+            )
+            return Rows(features[taken], predictions[taken], labels[places[taken]])
         labels = self._labels(trace, batch, total, len(features))
-        if self.field_first and predictions is not None:
-            labels = as_labels(labels, self.task, predictions.shape[1])
+        if self.field_first or self.operand:
+            labels = _completed(
+                as_labels(labels, self.task, predictions.shape[1]), predictions, self.task
+            )
+        if self.masks and self.head:
+            gradient = self.head.read(trace, batch, pull(total, 1, self.head.whole(trace)))
+            taken = gradient.flatten(1).any(1).nonzero()[:, 0]
+            return Rows(features[taken], predictions[taken], labels[taken])
         return Rows(features, predictions, labels)
+
+    def label_map(self, trace: Trace, batch: Any, total: Tensor) -> Tensor | None:
+        """The labels by position, as (rows, *positions, 1 or k) on a grid of their own."""
+        assert self.head is not None
+        if not self.from_gradient:
+            labels, logits = self._labels(trace, batch, total, None), self.head.read(trace, batch)
+            return positions.on_grid(labels, logits, self.head.width_axis)
+        gradient = self.head.read(trace, batch, pull(total, 1, self.head.whole(trace)))
+        # The loss raises a position's own class, and does not pull at all where it ignores one.
+        if isinstance(self.task, CrossEntropy):
+            labels = gradient.argmin(-1, keepdim=True)
+        else:
+            labels = (gradient < 0).float()
+        return labels.where(gradient.any(-1, keepdim=True), -1)
 
     def _pooled(
         self, features: Tensor, predictions: Tensor | None, trace: Trace, batch: Any
@@ -169,16 +249,18 @@ class Site:
         if self.padding is None:
             return None
         if self.padded_by is None:
-            return self.padding.real(batches.at(batch, self.padding.path), like)
+            return self.padding.real(plain(batches.at(batch, self.padding.path)), like)
         call: Any = self.padded_by.call(trace)
         return self.padding.real(call.own(batches.at(call.arguments, self.padding.path)), like)
 
     def _labels(self, trace: Trace, batch: Any, total: Any, rows: int | None) -> Tensor:
+        if self.operand is not None:
+            return self.operand.read(trace, self.task)
         calls = self.loss.calls(trace) if self.loss else []
         if self.field is not None and (self.field_first or not calls):
-            return self.field(batch)
+            return plain(self.field(batch))
         assert self.loss is not None
-        labels = [call.labels(1 - self.loss.predicted) for call in calls]
+        labels = [plain(call.labels(1 - self.loss.predicted)) for call in calls]
         if rows is not None:
             labels = [y if y.shape[:1] == (rows,) else y.reshape(rows, -1) for y in labels]
         if rows is None or all(other is labels[0] for other in labels[1:]):
@@ -200,6 +282,16 @@ class Site:
         return sum(share * call.multiple() for share, call in pairs)
 
 
+def _completed(labels: Tensor, predictions: Tensor, task: LabelLoss | None) -> Tensor:
+    """Labels with the model's own prediction in the place of each that is missing."""
+    if not labels.is_floating_point() or labels.numel() != predictions.numel():
+        return labels
+    own = predictions.detach().reshape(labels.shape).to(labels)
+    return labels.where(
+        labels == labels, own.sigmoid() if isinstance(task, BinaryCrossEntropy) else own
+    )
+
+
 @dataclass(frozen=True)
 class Wiring:
     """How to read a run of the step. There is a site for each source that it predicts for."""
@@ -215,14 +307,15 @@ class Wiring:
         return self.sites[0].task
 
     @cached_property
-    def layers(self) -> list[nn.Module]:
-        return [tap.layer for site in self.sites for tap in site.taps]
+    def watched(self) -> list[Any]:
+        return [item for site in self.sites for item in site.watched]
 
     @cached_property
     def differentiates(self) -> bool:
-        """Whether reading a run asks autograd about its inside, which compiling would hide."""
+        """Whether reading a run looks into its operations, which compiling would hide."""
         return any(
-            site.as_read_at or site.selects or (site.loss and len(site.loss.numbers) > 1)
+            any((site.as_read_at, site.selects, site.masks, site.operand, site.from_gradient))
+            or (site.loss and len(site.loss.numbers) > 1)
             for site in self.sites
         )
 
@@ -237,7 +330,7 @@ class Wiring:
             site.read(trace, batch, total, seed)
             for site in self.sites
             if site.complete(trace)
-            and (total is None or site.loss is None or site.loss.ready(trace) or self._spare(site))
+            and (total is None or site.scored(trace) or (site.field and not site.selects))
         ]
         return Rows.joined(parts) if parts else None
 
@@ -256,9 +349,7 @@ class Wiring:
 
     def scores(self, trace: Trace) -> bool:
         """Whether a run of the step went as the first did, at any site."""
-        return any(
-            s.complete(trace) and (s.loss is None or s.loss.ready(trace)) for s in self.sites
-        )
+        return any(site.scored(trace) for site in self.sites)
 
     def describe(self, root: nn.Module) -> str:
         """What was found, in the words of the callback's arguments."""
@@ -277,13 +368,11 @@ class Wiring:
             parts.append(f"the loss acts as {self.measured:.3g} times {type(site.task).__name__}")
         return "; ".join(parts)
 
-    def _spare(self, site: Site) -> bool:
-        return site.field is not None and not site.selects
-
     def scale(self, trace: Trace, total: Tensor) -> Any:
         """The size of the user's loss, in units of the task's mean loss."""
         if self.measured is not None:
             return self.measured
         if self.sites[0].loss is None:  # with no task to compare it with, its value must do
             return total.detach().abs().sum()
-        return sum(site.scale(trace, total) for site in self.sites if site.complete(trace))
+        by_loss = {site.loss: site for site in self.sites if site.complete(trace)}
+        return sum(site.scale(trace, total) for site in by_loss.values())

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diffot_lightning.training.base import batches
@@ -20,7 +21,10 @@ class Dress:
 
     def __init__(self, model: Any, roles: Roles, rows: int | None = None) -> None:
         self.model, self.roles = model, roles
-        self.fields = dict(fields(model, rows))
+        self.fields = {
+            path: _all_known(value) if path in roles.labels and rows else value
+            for path, value in fields(model, rows)
+        }
 
     def __call__(self, target: Any, places: dict[Path, Path] | None = None) -> Any:
         """Dress ``target``. Pass ``places`` to spare the search for its fields."""
@@ -45,16 +49,16 @@ class Dress:
                 places[path] = place
         for path in self.roles.inputs:
             if path not in places:
-                places[path] = self._elsewhere(target, path, set(places.values()))
+                places[path] = self._elsewhere(target, path, places)
         return places
 
-    def _elsewhere(self, target: Any, path: Path, taken: set[Path]) -> Path:
+    def _elsewhere(self, target: Any, path: Path, places: dict[Path, Path]) -> Path:
         """The place of an input that the target does not keep where the source does."""
-        value, alone = self.fields[path], len(self.roles.inputs) == 1
+        value, alone = self.fields[path], len(self.roles.inputs) == 1 or self.roles.stacked
         free = {
             place: part
             for place, part in _parts(target)
-            if not any(place[: len(t)] == t or t[: len(place)] == place for t in taken)
+            if not any(place[: len(t)] == t or t[: len(place)] == place for t in places.values())
             and not (_is_name(place) and place in self.fields)
         }
         if _is_name(path):  # another name is another thing, unless nothing else could be meant
@@ -76,13 +80,26 @@ class Dress:
         leaves = [p for p in free if batches.children(free[p]) is None and not _is_name(p)]
         # Of equals, the first is meant if they have only their order to go by.
         tied = len(alike) > 1 and _is_name(alike[0]) and likeness(alike[0]) == likeness(alike[1])
-        if (alike and not tied) or (alone and leaves):
-            return (alike or leaves)[0]
+        if alike and not tied:
+            return alike[0]
+        filled = (places[p] for p in self.roles.inputs if p in places)
+        again = [p for p in filled if _kind(batches.at(target, p)) == _kind(value)]
+        if alone and (again or leaves):
+            return (again or leaves)[0]
         raise ValueError(
             f"The network reads {batches.describe(path)}, which cannot be told in the target: that "
             f"looks like {batches.outline(target)}, and the source like "
             f"{batches.outline(self.model)}. Give target= the same inputs as the source."
         )
+
+
+def _all_known(labels: Any) -> Any:
+    """Labels with none marked as missing, so that a step drops none of the target's rows."""
+    if not isinstance(labels, Tensor) or not labels.numel():
+        return labels
+    if labels.is_floating_point():
+        return labels.nan_to_num(0)
+    return labels | True if labels.dtype == torch.bool else labels.where(labels >= 0, labels.max())
 
 
 def _same_place(target: Any, model: Any, path: Path) -> tuple[Path | None, bool]:

@@ -75,7 +75,7 @@ class Blindfold:
             return None
         labels = frozenset(scored - {main})
         inputs = (main, *(path for path in values if path in read - labels - {main}))
-        return cls([Dress(item, Roles(inputs, labels, labels)) for item in items])
+        return cls([Dress(item, Roles(inputs, labels, labels, roles.stacked)) for item in items])
 
     def __call__(self, items: list[Any], borrowed: bool) -> list[Any]:
         """The items without their labels and, if ``borrowed``, shaped as the source's."""

@@ -10,14 +10,12 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
 from diffot_lightning.training.base.fields import Roles
+from diffot_lightning.training.base.patching import seeded
 from diffot_lightning.training.target.collation import collate_of
 from diffot_lightning.training.target.dressing import Dress
 from diffot_lightning.training.target.feed import Feed
 from diffot_lightning.training.target.items import DONORS, Blindfold
 from diffot_lightning.training.target.stream import Position
-
-#: How many source rows are read to tell one class a row from tags that seldom come together.
-_SAMPLED = 256
 
 
 def by_name(target: Any) -> dict[str, Any]:
@@ -52,10 +50,16 @@ class Supply:
     def _every_feed(self) -> list[Feed]:
         return [*self.feeds.values(), *filter(None, [self.labelled])]
 
-    def source_sample(self) -> Any:
-        """A large loaded batch of the source, or None if its items are out of reach."""
-        found = self._every_feed[0].source_items(_SAMPLED)
-        return found and found[1](found[0])
+    def source_sample(self, rows: int, count: int) -> list[Any]:
+        """Up to ``count`` loaded batches from all over the source, or none if out of reach."""
+        several = list(_slots(self.trainer.train_dataloader)) != [()]
+        found = None if several else self._every_feed[0].source_items(rows * count)
+        if found is None:
+            return []
+        items, collate = found
+        count = max(len(items) // rows, 1)
+        with seeded(0):
+            return [collate(items[first::count][:rows]) for first in range(count)]
 
     def pattern(self, loaded: Any, roles: Roles) -> None:
         """Take a loaded batch of the source as the pattern of all that are drawn."""
