@@ -24,7 +24,7 @@ from diffot_lightning.estimators.recipe import default_classifier, looks_linear
 from diffot_lightning.estimators.shift import Mixture
 from diffot_lightning.estimators.weights import at_most
 
-_DEFAULT_REFITS = 2
+_LINEAR_REFITS = 2
 _PROBE_ROWS = 1000  # of each domain, for an estimate of accuracy
 _LEAST_PROBABILITY = 1e-4  # stands for a forest's or a neighbour vote's zero, which has no log
 
@@ -44,8 +44,8 @@ class TransportClassifier(ClassifierMixin, Learner):
     target differs from the sources. If other class shares explain the difference, the target stays
     where it is. If not, it is recentred, and each source is moved onto it by a diffusion plan.
     Covariances, and wide vectors that the source shows to be linearly separable, get a linear
-    discriminant, which is then refitted to its own labels on the target. Other vectors get a
-    kernel discriminant. The probabilities are tempered to an estimate of the target's accuracy.
+    discriminant, and other vectors a kernel one. It is refitted to its own labels on the target,
+    and its probabilities are tempered to an estimate of the target's accuracy.
 
     Parameters
     ----------
@@ -190,13 +190,14 @@ class TransportClassifier(ClassifierMixin, Learner):
             return mixture.shares
         return None if self.class_shares is None else check_shares(self.class_shares, self.classes_)
 
-    def _plan_shares(self, placed: Placed) -> np.ndarray:
+    def _plan_shares(self, placed: Placed, mixture: Mixture) -> np.ndarray:
         """The shares that the target is predicted to have: a plan forces its own on any target."""
         if self.class_shares is not None or not self._by_recipe or len(self._shape) == 2:
             return placed.shares
         guesses = self._predict(self._source_model, placed.rows)
         counts = np.bincount(self._frame.strata(guesses), minlength=len(self.classes_))
-        return (counts + placed.shares) / (len(guesses) + 1)
+        counted = (counts + placed.shares) / (len(guesses) + 1)
+        return placed.shares + mixture.trust_in(counted, len(guesses)) * (counted - placed.shares)
 
     def _guide(self, labels: np.ndarray) -> np.ndarray:
         # POT reads the label −1 as "unlabelled", so transports are given the classes' indices.
@@ -211,7 +212,9 @@ class TransportClassifier(ClassifierMixin, Learner):
         """Refit ``model`` to its own labels on the target."""
         refits: Any = self.refits
         if refits == "auto":
-            refits = _DEFAULT_REFITS * (self.classifier is None and self._linear and placed.evident)
+            # A kernel rule learns its own labels by heart, so a second round would add nothing.
+            wanted = _LINEAR_REFITS * placed.evident if self._linear else int(placed.moved)
+            refits = wanted if self.classifier is None else 0
         present = placed.shares[self._frame.strata(sources.y)] > 0
         guesses = np.empty(0)
         for _ in range(refits):

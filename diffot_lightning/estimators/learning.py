@@ -80,7 +80,7 @@ class Learner(Adapter):
     def _known_shares(self, mixture: Mixture) -> np.ndarray | None:
         return None
 
-    def _plan_shares(self, placed: Placed) -> np.ndarray:
+    def _plan_shares(self, placed: Placed, mixture: Mixture) -> np.ndarray:
         """The class shares that the sources are given in the plan."""
         return placed.shares
 
@@ -123,7 +123,7 @@ class Learner(Adapter):
         self.transports_ = []
         parts: list[Labelled] = []
         if self.transport != "passthrough" and (placed.moved or self.transport is not None):
-            factors = self._plan_shares(placed) / mixture.shares
+            factors = self._plan_shares(placed, mixture) / mixture.shares
             parts, self.transports_ = self._move(placed.rows, factors)
         elif self._given is None or self._known_shares(mixture) is not None:
             factors = placed.shares / mixture.shares

@@ -52,8 +52,8 @@ def default_transport(width: int, linear: bool, matrices: bool) -> DiffusionTran
 
 
 def default_classifier(linear: bool) -> ShrunkDiscriminant:
-    """A heavily shrunk linear discriminant, or a lightly shrunk one on a Gaussian kernel."""
-    return ShrunkDiscriminant(0.9) if linear else ShrunkDiscriminant(0.1, LANDMARKS)
+    """A heavily shrunk linear discriminant, or a less shrunk one on a Gaussian kernel."""
+    return ShrunkDiscriminant(0.9) if linear else ShrunkDiscriminant(0.3, LANDMARKS)
 
 
 def looks_linear(source: Labelled) -> bool:

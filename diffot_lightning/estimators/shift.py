@@ -34,6 +34,7 @@ _LEAST_RATIO = 5  # a random direction exceeds this 1 time in 40
 # With two classes and few features nothing later can recover the shares, so Akaike's bar serves.
 _LEAST_RATIO_OF_TWO = 2
 _MOST_LEFT = 2
+_UNEVEN = 0.15  # in total variation: more than a classifier's mistakes usually add to its counts
 # Energy distances: below one the target overlaps the sources, and above the other it does not.
 _NEAR, _FAR = 0.075, 0.25
 
@@ -124,13 +125,34 @@ class Mixture:
                 # Half way, so that a class which this batch lacks can still be predicted later.
                 return Shift((mix + self.shares) / 2, None, False, mix is not self.shares)
         apart = min(misfit.excess for misfit in misfits)
-        if gap.points_at_classes() and apart < (_FAR if gap.is_closed() else _NEAR):
+        small = apart < (_FAR if gap.is_closed() else _NEAR)
+        if small and gap.points_at_classes() and self._counts_agree(probe, moments, gap):
             # A small shift that looks like other shares cannot be told from them, so it stays.
             return Shift(self.shares, None, True, True)
         # With no scale to match, a subject whose classes lie closer would look like a single class.
         unscaled = self.scaling == "none"
         shares = self.shares if unscaled else self._by_shape(probe, moments, gap, guesses[1:])
         return self.shift(shares, self._matching(moments, shares))
+
+    def trust_in(self, counted: np.ndarray, rows: int) -> float:
+        """From 0 to 1, how plainly the shares predicted for so many rows are not the sources'.
+
+        Two classes that overlap count about even once recentred, so their counts are never held
+        against other shares.
+        """
+        if len(self.shares) == 2:
+            return 1.0
+        variances = self.shares * (1 - self.shares) * (1 / rows + self.weights @ self.weights)
+        chance = np.sqrt(variances / (2 * np.pi)).sum()  # the expected total variation
+        return float(np.clip((np.abs(counted - self.shares).sum() / 2 - chance) / _UNEVEN, 0, 1))
+
+    def _counts_agree(self, probe: np.ndarray, moments: "_Moments", gap: "_Gap") -> bool:
+        """Whether its predicted classes stay uneven when it is recentred as if they were not."""
+        laid = self._matching(moments, self.shares)(probe)
+        return (
+            self.scaling == "none"
+            or self.trust_in(self._count(gap.classifier, laid), len(laid)) == 1
+        )
 
     def _fits(self, misfit: _Misfit, probe: np.ndarray) -> bool:
         """Whether a mix of the sources cannot be told from ``probe`` as it lies."""
@@ -301,8 +323,7 @@ class _Gap:
         self.classifier = ShrunkDiscriminant(_SHRINKAGE)
         precision = self.classifier.fit_precision(mixture.rows, mixture.codes, mixture.weights)
         self._shares, self._count = mixture.shares, moments.size
-        narrow_pair = len(mixture.shares) == 2 and mixture.scaling == "each"
-        self._bar = _LEAST_RATIO_OF_TWO if narrow_pair else _LEAST_RATIO
+        self._narrow_pair = len(mixture.shares) == 2 and mixture.scaling == "each"
         centre = mixture.shares @ mixture.means
         gap, spokes = moments.mean - centre, mixture.means - centre
         pulls = self.classifier.coef_ - mixture.shares @ self.classifier.coef_
@@ -334,8 +355,9 @@ class _Gap:
         """Whether the shift is small, and other shares explain more of it than chance would."""
         if self._outside < _LEAST_OUTSIDE or self.typical > _SMALL:
             return False
-        return self.along(self._shares) > self._bar * self.typical
+        bar = _LEAST_RATIO_OF_TWO if self._narrow_pair else _LEAST_RATIO
+        return self.along(self._shares) > bar * self.typical
 
     def is_closed(self) -> bool:
         """Whether the closest shares leave about as little of it as lies in any other direction."""
-        return self.along(self.closest) < _MOST_LEFT * self.typical
+        return self._narrow_pair or self.along(self.closest) < _MOST_LEFT * self.typical

@@ -1,9 +1,11 @@
 """Pairs of real domains for the estimators, split in two by data set.
 
-The default of ``TransportClassifier`` is designed on ``DESIGN`` alone. ``SET_ASIDE`` judges it.
+The default of ``TransportClassifier`` was designed on ``DESIGN``, and revised once after its first
+run on ``SET_ASIDE``. ``UNSEEN`` holds other pairs of two of those data sets, which guided nothing.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise, permutations
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from diffot_lightning.replication.parameters import require
 
 DESIGN = ("eeg", "office-31", "audio", "gas")
 SET_ASIDE = ("activity", "faces", "heart", "reviews")
+UNSEEN = ("other subjects", "other poses")
 
 # Domains are cut down, in rows and in width, so that the peers finish in minutes.
 MOST_ROWS = 800
@@ -91,22 +94,22 @@ def _gas(folder: Path) -> Pairs:
     return _pairs(X, y, domain, names), (file,)
 
 
-def _activity(folder: Path) -> Pairs:
+def _activity(subjects: slice, folder: Path) -> Pairs:
     """Each axis of a window gives its mean, its extremes and its log power in four bands."""
     windows, y, domain = _read(file := folder / "shifts/har.npz")
     windows = windows.astype(float)
     power = np.abs(np.fft.rfft(windows)) ** 2
     bands = np.log(np.add.reduceat(power, [1, 4, 10, 25], axis=2) + 1e-6).reshape(len(y), -1)
     X = np.hstack([windows.mean(2), windows.min(2), windows.max(2), bands])
-    return _pairs(X, y, domain, np.unique(domain)[:20].reshape(-1, 2).tolist()), (file,)
+    return _pairs(X, y, domain, np.unique(domain)[subjects].reshape(-1, 2).tolist()), (file,)
 
 
-def _faces(folder: Path) -> Pairs:
-    """Images at 16×16 pixels and unit length, between the frontal pose and each other."""
+def _faces(frontal: bool, folder: Path) -> Pairs:
+    """Images at 16×16 pixels and unit length, in the pairs with or without the frontal pose."""
     images, y, domain = _read(file := folder / "shifts/pie32.npz")
     X = images.reshape(-1, 16, 2, 16, 2).mean((2, 4)).reshape(len(y), -1)
     X /= np.linalg.norm(X, axis=1, keepdims=True)
-    names = [pair for pair in permutations(np.unique(domain), 2) if "PIE27" in pair]
+    names = [pair for pair in permutations(np.unique(domain), 2) if ("PIE27" in pair) == frontal]
     return _pairs(X, y, domain, names), (file,)
 
 
@@ -136,8 +139,10 @@ READERS: dict[str, Callable[[Path], Pairs]] = {
     "office-31": _office,
     "audio": _audio,
     "gas": _gas,
-    "activity": _activity,
-    "faces": _faces,
+    "activity": partial(_activity, slice(20)),
+    "faces": partial(_faces, True),
     "heart": _heart,
     "reviews": _reviews,
+    "other subjects": partial(_activity, slice(20, 30)),
+    "other poses": partial(_faces, False),
 }

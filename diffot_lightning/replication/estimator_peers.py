@@ -13,7 +13,7 @@ from diffot_lightning.estimators.domains import Labelled
 from diffot_lightning.estimators.recipe import Standardising, default_classifier, looks_linear
 from diffot_lightning.estimators.spd import Recentring
 from diffot_lightning.replication import peers, results
-from diffot_lightning.replication.estimator_pairs import DESIGN, READERS, SET_ASIDE, Pair
+from diffot_lightning.replication.estimator_pairs import DESIGN, READERS, SET_ASIDE, UNSEEN, Pair
 from diffot_lightning.replication.parameters import chosen, data_folder
 
 NONE, OURS = "no adaptation", "default"
@@ -104,7 +104,7 @@ def summary(pairs: pd.DataFrame) -> pd.DataFrame:
     if pairs.empty:
         return pairs
     sets, rows = pairs.index.get_level_values("data set"), {}
-    for half, names in {"design": DESIGN, "set aside": SET_ASIDE}.items():
+    for half, names in {"design": DESIGN, "set aside": SET_ASIDE, "unseen": UNSEEN}.items():
         for title, members in {**{name: [name] for name in names}, f"all {half}": names}.items():
             if len(own := pairs[sets.isin(members)]):
                 rows[f"{title} ({len(own)})"] = own.mean()
@@ -117,15 +117,21 @@ def harms(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings(pairs: pd.DataFrame) -> str:
-    """The default's lead on the set-aside half, and how often each method does harm."""
-    aside = pairs[pairs.index.get_level_values("data set").isin(SET_ASIDE)]
-    means = aside.mean()
-    best = means[list(PEERS)].idxmax()
+    """The default's lead on the pairs that it was not designed on, and how often it does harm."""
+    sentences = []
+    for title, names in {"set-aside": SET_ASIDE, "unseen": UNSEEN}.items():
+        own = pairs[pairs.index.get_level_values("data set").isin(names)]
+        means = own.mean()
+        best = means[list(PEERS)].idxmax()
+        sentences.append(
+            f"On the {len(own)} {title} pairs the default is {means[OURS] - means[best]:+.1f} "
+            f"points from skada's best adapter there ({best}), and "
+            f"{means[OURS] - means[NONE]:+.1f} from no adaptation."
+        )
     harmed = pairs[[OURS, *PEERS]].lt(pairs[NONE] - HARM, axis=0).sum()
-    return (
-        f"On the {len(aside)} set-aside pairs the default is {means[OURS] - means[best]:+.1f} "
-        f"points from skada's best adapter there ({best}), and {means[OURS] - means[NONE]:+.1f} "
-        f"from no adaptation. Of all {len(pairs)} pairs it is more than {HARM} points below no "
-        f"adaptation on {harmed[OURS]}; the adapters are on {harmed[list(PEERS)].min()} to "
+    sentences.append(
+        f"Of all {len(pairs)} pairs it is more than {HARM} points below no adaptation on "
+        f"{harmed[OURS]}; the adapters are on {harmed[list(PEERS)].min()} to "
         f"{harmed[list(PEERS)].max()}."
     )
+    return " ".join(sentences)
