@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 from tqdm import tqdm
 
 from diffot_lightning.replication import provenance, results
-from diffot_lightning.replication.image_folders import Domains, plain
+from diffot_lightning.replication.image_folders import Domains, plain, spelt_once
 
 _TO_TENSOR = v2.Compose(
     [
@@ -21,6 +21,22 @@ _TO_TENSOR = v2.Compose(
         v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
     ]
 )
+
+
+def read_image(path: str | Path) -> Tensor:
+    """The (3, height, width) pixels as a viewer shows them: upright, and over white if clear.
+
+    They are bytes or, for deeper images, floats from 0 to 1.
+    """
+    with Image.open(path) as file:
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them at 255
+        grey = torch.from_numpy(np.array(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if grey.max() <= 1 else 255
+        return (grey / white).clamp(0, 1).expand(3, -1, -1)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return v2.functional.pil_to_tensor(image.convert("RGB"))
 
 
 class Images(Dataset):
@@ -46,14 +62,13 @@ class Images(Dataset):
             "ten-crops": [v2.Resize((side, side)), v2.TenCrop(crop), torch.stack],
             "centre": [v2.Resize(side), v2.CenterCrop(crop)],
         }
-        self.transform = v2.Compose([v2.PILToTensor(), *views[view], _TO_TENSOR])
+        self.transform = v2.Compose([*views[view], _TO_TENSOR])
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Any:
-        with Image.open(self.paths[index]) as image:
-            pixels = self.transform(image.convert("RGB"))
+        pixels = self.transform(read_image(self.paths[index]))
         return pixels if self.labels is None else (pixels, int(self.labels[index]))
 
 
@@ -86,9 +101,15 @@ def read_features(path: Path) -> Domains:
     with np.load(path) as file:
         if missing := {"features", "y", "domain", "classes"} - set(file):
             raise ValueError(f"{path} lacks the arrays {sorted(missing)}; it has {list(file)}.")
-        features, labels, domain = file["features"].astype(np.float32), file["y"], file["domain"]
-        classes = [plain(str(name)) for name in file["classes"]]
-    rows = {plain(str(name)): domain == name for name in np.unique(domain)}
+        features, labels, domain = (
+            file["features"].astype(np.float32),
+            file["y"],
+            file["domain"].astype(str),
+        )
+        classes = [plain(name) for name in file["classes"].astype(str)]
+    rows = {
+        key: domain == name for key, name in spelt_once(np.unique(domain).tolist(), path).items()
+    }
     for name, own in rows.items():
         if (found := np.unique(labels[own]).tolist()) != list(range(len(classes))):
             raise ValueError(

@@ -1,13 +1,26 @@
 """Image data sets as people have them: ``domain/class/image`` folders, with or without lists."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 from torchvision.datasets.folder import IMG_EXTENSIONS
+
+_SUFFIXES = {
+    *IMG_EXTENSIONS,
+    ".apng",
+    ".avif",
+    ".gif",
+    ".jfif",
+    ".jp2",
+    ".jpe",
+    ".pbm",
+    ".pnm",
+    ".tga",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,18 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
+def spelt_once(domains: Iterable[str], place: Path) -> dict[str, str]:
+    """Each domain by its plain name. Two spellings may be one domain or two, so are refused."""
+    found: dict[str, str] = {}
+    for name in domains:
+        if (other := found.setdefault(plain(name), name)) != name:
+            raise ValueError(
+                f"{place} has both the domains {other!r} and {name!r}. Merge them if they are "
+                "one, or give one of them another name."
+            )
+    return found
+
+
 def read_domains(root: Path, names: tuple[str, ...] = ()) -> Domains:
     """Read the named domains under ``root``, or all of them.
 
@@ -42,7 +67,8 @@ def read_domains(root: Path, names: tuple[str, ...] = ()) -> Domains:
     domains whose classes differ are an error.
     """
     entries = {plain(entry.name): entry for entry in _visible(root)}
-    folders = {name: entry for name, entry in entries.items() if entry.is_dir()}
+    spellings = spelt_once((entry.name for entry in _visible(root) if entry.is_dir()), root)
+    folders = {name: root / spelling for name, spelling in spellings.items()}
     if missing := [name for name in names if name not in folders]:
         raise FileNotFoundError(f"{root} needs a folder for each of {missing}: {list(folders)}.")
     found = {}
@@ -143,7 +169,7 @@ def _visible(folder: Path) -> list[Path]:
 
 def _images(folder: Path) -> Iterator[Path]:
     for entry in _visible(folder):
-        if entry.suffix.lower() in IMG_EXTENSIONS:
+        if entry.suffix.lower() in _SUFFIXES:
             yield entry
         elif entry.is_dir():
             yield from _images(entry)
