@@ -3,11 +3,14 @@
 import ast
 import difflib
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 PROFILES = ("quick", "cpu", "paper")
+
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 T = TypeVar("T")
 
@@ -57,13 +60,27 @@ def check_parameters() -> None:
     """Fail a papermill run that was given an unknown parameter, or text for a number or a flag.
 
     Papermill only warns about a misspelt name, and passes ``-p record false`` as a string, which
-    is true. Call this in the first cell after the notebook's parameters.
+    is true. Its YAML reads ``1e-3`` as text, and this turns that back into a number. Call it in the
+    first cell after the notebook's parameters.
     """
     from IPython import get_ipython
 
-    cells = get_ipython().user_ns["In"]
+    variables = get_ipython().user_ns
+    cells = variables["In"]
     if len(cells) > 2 and cells[-2].startswith("# Parameters\n"):
-        _compare(declared=_assignments(cells[-3]), given=_assignments(cells[-2]))
+        declared, given = _assignments(cells[-3]), _assignments(cells[-2])
+        numeric = [name for name in given if not isinstance(declared.get(name, ""), str)]
+        given |= {name: _with_numbers(given[name]) for name in numeric}
+        _compare(declared, given)
+        variables.update(given)
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def _assignments(cell: str) -> dict[str, Any]:

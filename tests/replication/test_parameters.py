@@ -1,4 +1,5 @@
 import pytest
+import yaml
 from IPython.core.interactiveshell import InteractiveShell
 from papermill.translators import translate_parameters
 from traitlets.config import Config
@@ -43,3 +44,23 @@ def test_the_parameter_beats_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("DIFFOT_DATA", str(tmp_path / "one"))
     assert data_folder().name == "one"
     assert data_folder(tmp_path / "two").name == "two"
+
+
+def test_exponents_that_yaml_left_as_text_become_numbers(tmp_path):
+    given = yaml.safe_load(
+        "{settings: {rate: 1e-3, eps: [1E2, 1], kind: row}, tau: 5e-1, task: 1e3}"
+    )
+    config = Config(HistoryManager={"enabled": False})
+    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
+    try:
+        cells = (
+            'settings = {}\ntau = 1.0\ntask = ""',
+            translate_parameters("python3", "python", given),
+        )
+        for cell in (*cells, CHECK):
+            shell.run_cell(cell, store_history=True).raise_error()
+        found = [shell.user_ns[name] for name in given]
+    finally:
+        shell.cleanup()
+        InteractiveShell.clear_instance()
+    assert found == [{"rate": 0.001, "eps": [100, 1], "kind": "row"}, 0.5, "1e3"]
