@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 from collections.abc import Iterable
 from functools import cache
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).resolve().parents[1]
+import diffot_lightning
+
+PACKAGE = Path(diffot_lightning.__file__).resolve().parent
 _LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn", "pot", "pyriemann", "skada")
 
 
@@ -38,8 +41,23 @@ def source_digest() -> str:
     return digest(PACKAGE, "*.py")
 
 
+def checkout() -> Path | None:
+    """The source tree that the package is run from, or None if it was installed from a wheel."""
+    return PACKAGE.parent if (PACKAGE.parent / "pyproject.toml").exists() else None
+
+
 def commit() -> str:
-    """The commit that the package's source equals. Uncommitted source is an error."""
+    """The commit that the package's source equals, or outside a checkout its version.
+
+    Uncommitted source is an error.
+    """
+    # An environment often lies inside some other repository, which does not track it.
+    tracked = ["git", "ls-files", "--error-unmatch", "."]
+    if (
+        not shutil.which("git")
+        or subprocess.run(tracked, cwd=PACKAGE, capture_output=True).returncode
+    ):
+        return f"v{version('diffot-lightning')}"
 
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=PACKAGE, text=True).strip()

@@ -26,8 +26,8 @@ Row = Mapping[str, Any]
 
 
 def output_folder() -> Path:
-    """The folder that holds ``results/`` and ``runs/``: ``$DIFFOT_OUTPUT``, else the checkout."""
-    return Path(os.environ.get("DIFFOT_OUTPUT") or provenance.PACKAGE.parent)
+    """Holds ``results/`` and ``runs/``: ``$DIFFOT_OUTPUT``, the checkout or the working folder."""
+    return Path(os.environ.get("DIFFOT_OUTPUT") or provenance.checkout() or Path.cwd())
 
 
 def grid(**axes: Iterable[Any]) -> list[dict[str, Any]]:

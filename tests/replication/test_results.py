@@ -1,6 +1,7 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -99,3 +100,15 @@ def test_recording_refuses_other_settings_and_uncommitted_source(checkout):
 def test_a_study_that_was_never_recorded_is_empty():
     assert results.recorded("nothing").empty
     assert "not been recorded" in results.describe("nothing")
+
+
+def test_a_wheel_writes_to_the_working_folder_and_records_its_version(checkout, monkeypatch):
+    installed, here = checkout / "environment/package", checkout.parent / "work"
+    installed.mkdir(parents=True)  # inside a repository that is not its own
+    here.mkdir()
+    monkeypatch.setattr(provenance, "PACKAGE", installed)
+    monkeypatch.delenv("DIFFOT_OUTPUT")
+    monkeypatch.chdir(here)
+    results.run_study("a", square, [{"seed": 2}], record=True)
+    assert (here / "results/a.json").exists()
+    assert f"`v{version('diffot-lightning')}`" in results.describe("a")
