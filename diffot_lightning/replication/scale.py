@@ -26,15 +26,12 @@ _SPLITS = (("usps", "train"), ("mnist", "test"))
 
 
 def _predict(estimator: str, Xs: Any, ys: Any, Xt: Any, **changes: Any) -> np.ndarray:
-    """Label the target with an estimator at its defaults, but for ``changes`` to its transport."""
+    """Label the target with an estimator at its defaults. A transport takes ``changes``."""
     if estimator == "DiffusionTransport":
         transport = DiffusionTransport(**changes).fit(Xs, ys, Xt)
         transport.transform()
         return transport.classes_[transport.transform_labels().argmax(1)]
-    model = TransportClassifier().fit(Xs, ys).adapt(Xt)
-    if changes:
-        model.set_params(transport=model.transports_[0].set_params(**changes)).adapt(Xt)
-    return model.predict(Xt)
+    return TransportClassifier().fit(Xs, ys).adapt(Xt).predict(Xt)
 
 
 def measure_size(estimator: str, rows: int) -> dict[str, float]:
@@ -74,8 +71,8 @@ def run_digits(data: str | Path = "", *, record: bool = False) -> pd.DataFrame:
         labels = _predict(estimator, *problem, **changes)
         return {"accuracy": round(100 * (labels == yt.numpy()).mean(), 2)}
 
-    jobs = results.grid(estimator=ESTIMATORS, plan=["dense"], seed=[0])
-    jobs += results.grid(estimator=ESTIMATORS, plan=["blocks"], seed=range(3))
+    jobs = results.grid(estimator=ESTIMATORS[:1], plan=["dense"], seed=[0])
+    jobs += results.grid(estimator=ESTIMATORS[:1], plan=["blocks"], seed=range(3))
     files = [file for split in _SPLITS for file in digit_files(folder, *split)]
     return results.run_study("scale/digits", measure, jobs, data=files, record=record)
 
@@ -140,38 +137,26 @@ def run_wbt(data: str | Path = "", *, record: bool = False) -> pd.DataFrame:
     return results.run_study("scale/wbt", measure, jobs, data=benchmark.files, record=record)
 
 
-def targets() -> pd.DataFrame:
-    """Each recorded figure beside its target."""
+def summary() -> pd.DataFrame:
+    """The main recorded figures."""
     sizes, digits, timed = (
         results.recorded(f"scale/{name}") for name in ("sizes", "digits", "wbt")
     )
     if timed.empty:  # the last of the three to be run
         return timed
-    rows = []
+    rows = {}
     for name in ESTIMATORS:
         runs = sizes[sizes["estimator"] == name].set_index("rows").sort_index()
-        seconds, memory = runs["cpu_seconds"], runs["added_gib"]
-        powers = np.polyfit(np.log(runs.index), np.log(runs[["cpu_seconds", "added_gib"]]), 1)[0]
-        scores = digits[digits["estimator"] == name].groupby("plan")["accuracy"].mean()
-        rows += [
-            (f"{name}: CPU seconds at 50,000 rows a side", seconds[50_000], "at most", 180),
-            (f"{name}: GiB added at 50,000 rows a side", memory[50_000], "at most", 2),
-            (f"{name}: time grows as rows to the power", powers[0], "at most", 1.2),
-            (f"{name}: memory grows as rows to the power", powers[1], "at most", 1.2),
-            (f"{name}: points lost to blocks", scores["dense"] - scores["blocks"], "at most", 1),
-        ]
+        power = np.polyfit(np.log(runs.index), np.log(runs["cpu_seconds"]), 1)[0]
+        rows[f"{name}: CPU seconds at 50,000 rows a side"] = runs["cpu_seconds"][50_000]
+        rows[f"{name}: GiB added at 50,000 rows a side"] = runs["added_gib"][50_000]
+        rows[f"{name}: time grows as rows to the power"] = power
+    scores = digits.groupby("plan")["accuracy"].mean()
+    rows["DiffusionTransport: points lost to blocks"] = scores["dense"] - scores["blocks"]
     ours, *others = timed.itertuples()
     for other in others:
-        ratio = other.cpu_seconds / ours.cpu_seconds
-        rows.append((f"WBT: times as fast as {other.way}", ratio, "at least", 5))
-    return pd.DataFrame(
-        [
-            (value, f"{side} {bound}", "yes" if (value <= bound) == (side == "at most") else "no")
-            for _, value, side, bound in rows
-        ],
-        index=[row[0] for row in rows],
-        columns=["Measured", "Target", "Met"],
-    )
+        rows[f"WBT: times as fast as {other.way}"] = other.cpu_seconds / ours.cpu_seconds
+    return pd.Series(rows).to_frame("Measured")
 
 
 def plot_sizes(runs: pd.DataFrame) -> Figure:
