@@ -1,5 +1,7 @@
 """Every private name of torch that the package relies on. ``tests/test_torch.py`` tries each."""
 
+from typing import Any
+
 import torch
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -9,10 +11,19 @@ LOADER_WORKERS = "_iterator"
 #: The levels that torch.compile, checkpoint wrappers and FSDP add to a submodule's path.
 WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-#: A module's registries that a forward pass has no reason to change.
-IDLE_REGISTRIES = frozenset(vars(torch.nn.Module())) - {
-    *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-}
+#: The attributes that every module has.
+STOCK = frozenset(vars(torch.nn.Module()))
+
+
+def registries(modules: list[torch.nn.Module], *, parameters: bool) -> list[dict[Any, Any]]:
+    """Those of some modules' own dictionaries that a forward pass could have reason to change.
+
+    Batch norms' buffers are left out. So, on request, are parameters, which FSDP swaps and frees.
+    """
+    names = ["_modules", "_forward_hooks", "_forward_pre_hooks", *["_parameters"] * parameters]
+    held = [vars(module)[name] for module in modules for name in names]
+    held += [module._buffers for module in modules if not isinstance(module, BatchNorm)]
+    return [registry for registry in held if isinstance(registry, dict)]  # a script's are not
 
 
 def is_hooked(module: torch.nn.Module) -> bool:

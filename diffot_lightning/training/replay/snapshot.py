@@ -5,11 +5,11 @@ import logging
 import random
 import socket
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cache, partial
-from itertools import tee
+from itertools import chain, tee
 from operator import is_
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -40,40 +40,51 @@ _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "built
 class Snapshot:
     """The attributes, containers and generators that ``roots`` lead to, and a list of tensors.
 
-    It is taken at every replay, so each type's handling is looked up once.
+    It is taken at every replay, of networks with thousands of dictionaries. So it handles a whole
+    level of them at a time, in loops that run in C.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: list[Tensor] = []
         self.loggers: list[nn.Module] = []
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._live: list[dict[Any, Any]] = []
         self._others: list[tuple[Callable[[], bool], Callable[[], Any]]] = []
         self._iterators: dict[int, Iterator[Any]] = {}
         self._classes: set[type] = set()
         self._sharded = False
 
-        seen, self._next = set(), list(roots)
+        seen: set[int] = set()
+        self._next = list(roots)
         while self._next:
             level, self._next = self._next, []
-            for node in level:
-                kind: Any = type(node)
-                if (take := _taker(kind)) is not None and id(node) not in seen:
+            by_taker = defaultdict(list)
+            for node, take in zip(level, map(_TAKERS.__getitem__, map(type, level)), strict=True):
+                if take is not None and id(node) not in seen:
                     seen.add(id(node))
-                    take(self, node)
+                    by_taker[take].append(node)
+            for take, nodes in by_taker.items():
+                take(self, nodes)
+        self._saved = list(map(dict, self._live))
+
+    def _changed(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+        live, saved = (chain.from_iterable(map(dict.values, d)) for d in (self._live, self._saved))
+        if [*map(len, self._live)] == [*map(len, self._saved)] and all(map(is_, live, saved)):
+            return []
+        pairs = zip(self._live, self._saved, strict=True)
+        return [(live, saved) for live, saved in pairs if not _same(live.values(), saved.values())]
 
     def assignments(self) -> list[tuple[dict[Any, Any], Any, Any]]:
         """Each attribute or key that has been set since: its dictionary, its name and its value."""
         return [
             (live, key, value)
-            for live, saved in self._dicts
-            if not _same(live.values(), saved.values())
+            for live, saved in self._changed()
             for key, value in live.items()
             if saved.get(key, saved) is not value and not isinstance(value, _Borrowed)
         ]
 
     def lend_iterators(self) -> None:
         """Let iterators be read without being used up."""
-        for live, saved in self._dicts if self._iterators else ():
+        for live, saved in zip(self._live, self._saved, strict=True) if self._iterators else ():
             for key, value in saved.items():
                 if id(value) in self._iterators:
                     live[key] = _Borrowed(saved, key)
@@ -81,31 +92,42 @@ class Snapshot:
     def restore(self) -> bool:
         """Put everything back, and return whether anything had changed."""
         changed = False
-        for live, saved in self._dicts:
-            if not _same(live.values(), saved.values()):
-                values = [v.unread if type(v) is _Borrowed else v for v in live.values()]
-                changed |= not _same(values, saved.values())
-                live.clear()
-                live.update(saved)
+        for live, saved in self._changed():
+            values = [v.unread if type(v) is _Borrowed else v for v in live.values()]
+            changed |= not _same(values, saved.values())
+            live.clear()
+            live.update(saved)
         for is_unchanged, put_back in self._others:
             if not is_unchanged():
                 changed = True
                 put_back()
         return changed
 
-    def _enter(self, items: Any) -> None:
-        if len(items) <= LONGEST:
-            self._next += items
+    def _enter(self, containers: Iterable[Any]) -> None:
+        self._next += chain.from_iterable(items for items in containers if len(items) <= LONGEST)
 
-    def _dict(self, node: dict[Any, Any]) -> None:
-        self._dicts.append((node, dict(node)))
-        self._enter(node.values())
+    def _dicts(self, nodes: list[dict[Any, Any]]) -> None:
+        self._live += nodes
+        self._enter(map(dict.values, filter(None, nodes)))
+
+    def _modules(self, nodes: list[nn.Module]) -> None:
+        attributes = list(map(vars, nodes))
+        self._sharded = self._sharded or any(map(_torch.is_sharded, nodes))
+        self._live += attributes
+        self._dicts(_torch.registries(nodes, parameters=not self._sharded))
+        self._next += [held[name] for held in attributes for name in held.keys() - _torch.STOCK]
+        kinds: set[Any] = set(map(type, nodes))
+        for owner in {base for kind in kinds for base in _users_classes(kind)} - self._classes:
+            self._classes.add(owner)
+            self._named(owner, _class_data(owner))
+        logging_kinds = {kind for kind in kinds if hasattr(kind, "log_dict")}
+        self.loggers += [node for node in nodes if type(node) in logging_kinds]
 
     def _collection(self, node: Any) -> None:
         saved = list(node)
         refill = node.update if isinstance(node, set) else node.extend
         self._others.append((lambda: _same(node, saved), lambda: (node.clear(), refill(saved))))
-        self._enter(saved)
+        self._enter([saved])
 
     def _array(self, node: np.ndarray) -> None:
         if node.size <= LARGEST_ARRAY and node.flags.writeable:
@@ -126,28 +148,10 @@ class Snapshot:
         saved = read()
         self._others.append((lambda: _same_state(read(), saved), lambda: write(saved)))
 
-    def _module(self, node: nn.Module) -> None:
-        kind: Any = type(node)
-        attributes = vars(node)
-        self._dicts.append((attributes, attributes.copy()))
-        names = attributes.keys() - _torch.IDLE_REGISTRIES
-        if isinstance(node, _torch.BatchNorm):  # whose statistics are ``norms``' to govern
-            names.discard("_buffers")
-        self._sharded = self._sharded or _torch.is_sharded(node)
-        if self._sharded:  # FSDP swaps and frees its parameters, and keeps its own account of that
-            names.discard("_parameters")
-        self._next += map(attributes.__getitem__, names)
-        for owner in _users_classes(kind):
-            if owner not in self._classes:
-                self._classes.add(owner)
-                self._named(owner, _class_data(owner))
-        if hasattr(kind, "log_dict"):
-            self.loggers.append(node)
-
     def _object(self, node: Any) -> None:
         attributes = getattr(node, "__dict__", None)
         if attributes is not None and not any(isinstance(v, _LIVE) for v in attributes.values()):
-            self._dict(attributes)
+            self._dicts([attributes])
         self._named(node, [name for name in _slots(node.__class__) if hasattr(node, name)])
 
     def _named(self, owner: Any, names: Iterable[str]) -> None:
@@ -174,29 +178,44 @@ class _Borrowed:
         return next(self.ahead)
 
 
-@cache
-def _taker(kind: type) -> Callable[[Snapshot, Any], Any] | None:
-    """How to record an object of this type, or None to pass it by."""
-    if issubclass(kind, nn.Module):
-        return None if kind.__name__ == "FullyShardedDataParallel" else Snapshot._module
-    if kind.__module__.startswith("torch.distributed"):  # which the ranks keep in step
-        return None
-    if issubclass(kind, _INERT) or _LIGHTNINGS & {base.__name__ for base in kind.__mro__}:
-        return None
-    generators = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-    takers: dict[Any, Callable[[Snapshot, Any], Any]] = {
-        Tensor: lambda snapshot, node: snapshot.tensors.append(node),
-        dict: Snapshot._dict,
-        (list, deque, set, bytearray): Snapshot._collection,
-        (tuple, frozenset): Snapshot._enter,
-        np.ndarray: Snapshot._array,
-        generators: Snapshot._generator,
-        torch.optim.Optimizer: lambda snapshot, node: snapshot._enter(node.param_groups),
-        Iterator: lambda snapshot, node: snapshot._iterators.setdefault(id(node), node),
-    }
-    return next(
-        (take for kinds, take in takers.items() if issubclass(kind, kinds)), Snapshot._object
-    )
+Taker = Callable[[Snapshot, list[Any]], Any]
+
+
+def _each(take: Callable[[Snapshot, Any], Any]) -> Taker:
+    return lambda snapshot, nodes: [take(snapshot, node) for node in nodes]
+
+
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_BY_BASE: dict[Any, Taker] = {
+    Tensor: lambda snapshot, nodes: snapshot.tensors.extend(nodes),
+    dict: Snapshot._dicts,
+    (list, deque, set, bytearray): _each(Snapshot._collection),
+    (tuple, frozenset): Snapshot._enter,
+    np.ndarray: _each(Snapshot._array),
+    _GENERATORS: _each(Snapshot._generator),
+    torch.optim.Optimizer: _each(lambda snapshot, node: snapshot._dicts(node.param_groups)),
+    Iterator: _each(lambda snapshot, node: snapshot._iterators.setdefault(id(node), node)),
+    object: _each(Snapshot._object),
+}
+
+
+class _Takers(dict[type, Taker | None]):
+    """How to record objects of each type, or None to pass them by."""
+
+    def __missing__(self, kind: type) -> Taker | None:
+        lightnings = _LIGHTNINGS & {base.__name__ for base in kind.__mro__}
+        # The ranks keep torch's distributed objects in step, and the first FSDP its modules too.
+        distributed = kind.__module__.startswith("torch.distributed")
+        if issubclass(kind, nn.Module):
+            self[kind] = None if kind.__name__ == "FullyShardedDataParallel" else Snapshot._modules
+        elif issubclass(kind, _INERT) or lightnings or distributed:
+            self[kind] = None
+        else:
+            self[kind] = next(take for base, take in _BY_BASE.items() if issubclass(kind, base))
+        return self[kind]
+
+
+_TAKERS = _Takers()
 
 
 @cache
