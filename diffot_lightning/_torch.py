@@ -67,11 +67,6 @@ def in_checkpoint() -> bool:
     return in_reentrant_checkpoint() or (hooks is not None and "checkpoint" in hooks[0].__module__)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A counter that rises whenever ``tensor`` is changed in place."""
-    return tensor._version
-
-
 def onednn_product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """``x @ y.T`` for float32 matrices on the CPU, by oneDNN where this build of torch has it."""
     product = getattr(torch.ops.mkldnn, "_linear_pointwise", None)

@@ -38,37 +38,46 @@ class DiffusionOT(Callback):
     ----------
     target
         A DataLoader, a Dataset, or the name of a datamodule method that returns one. Its items
-        are ``x``, ``(x,)``, ``(x, y)`` or a dict, and any labels are ignored. It is always
-        shuffled. The batch size is per rank; a Dataset takes the source loader's.
+        are ``x``, ``(x,)``, ``(x, y)`` or a dict, and any labels are ignored. The batch size is per
+        rank; a Dataset takes the source loader's. A list or a dict gives several targets, each
+        with its own plan, memory and logs.
+    labelled_target
+        A few labelled target rows, shaped like the source's, in any of the same three forms. They
+        train through your step and anchor the plan, and are the only target labels that train.
+    class_shares
+        The target's known class proportions, as :class:`AlignmentLoss` takes them. With several
+        targets, a dict may give each its own.
     loss
-        An :class:`AlignmentLoss`, or the name of a preset.
+        An :class:`AlignmentLoss`, or the name of a preset. The default follows the scale of your
+        own loss, and a preset keeps its published weights.
     weight
-        Multiplies the loss. At 0 everything is run and logged, and no gradient is added.
+        Multiplies all that the callback adds. At 0 everything is run and logged, and the run ends
+        as it would without the callback.
     warmup
         How many optimiser steps to train on the source alone, counted from when the callback was
         attached. The default loss needs none: it grows with the quality of the predictions.
     features
-        The path of the submodule whose output to align, averaged over any positions. By default
-        the features are the head's input, before dropout.
+        The path of the submodule whose output to align, averaged over any positions that are not
+        padding. By default the features are the head's input, before dropout.
     head
         The path of the layer that predicts. By default, the one whose output your loss is given.
     labels
         The key or index of the source's labels in a batch, a function of the batch, or False for
         none. By default, whatever your loss is given.
     forward
-        What batch norm normalises by. ``"joint"``: both domains together. ``"separate"``: each
-        domain by itself, as in the published recipes. ``"auto"``: joint where the batches can be
-        joined, and otherwise the source's statistics for both.
+        What batch norm normalises by. ``"auto"``: the source batch's statistics, for both domains.
+        ``"joint"``: those of both together. ``"separate"``: each domain's own, as in the published
+        recipes.
     target_forward
         A function of ``(module, batch)`` that runs the network, to replace the replay where a step
-        has side effects. The batch has the structure of a source batch.
+        has effects outside the module. The batch has the structure of a source batch.
     score_rows
         About how many target rows to score without labels at each validation, or 0 for none.
 
     Attributes
     ----------
-    alignment : Alignment or None
-        The latest step's plan, terms and features, detached.
+    alignments : dict
+        Each target's latest :class:`~diffot_lightning.training.loss.Alignment`, by its name.
     """
 
     def __init__(

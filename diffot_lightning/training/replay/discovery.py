@@ -181,7 +181,8 @@ class Discovery:
         if self.rerun is None:
             return Trial(self.seen.lineage, self.seen.batch, self.seen.total)
         heads = {site.head.layer: 0.0 for site in sites if site.head is not None}
-        return self.rerun([item for site in sites for item in site.watched], heads, loaded)
+        trial = self.rerun([item for site in sites for item in site.watched], heads, loaded)
+        return replace(trial, maskable=len(self.seen.scored) > 1)
 
     def _measured(self, sites: tuple[Site, ...]) -> tuple[tuple[Site, ...], float]:
         """The sites with any masks, and the scale of a loss whose arguments do not give it."""

@@ -103,7 +103,8 @@ def find_roles(experiment: Experiment, proven: Proven) -> Roles:
 
     scored |= labels
     untested = [path for path in values if path not in unread | scored]
-    main = main_input({path: values[path] for path in read or untested}, scored)
+    padding = {p for p in read if any(describes(values[p], values[q]) for q in read - {p})}
+    main = main_input({p: values[p] for p in values if p in (read - padding or untested)}, scored)
     if main is None:
         raise RuntimeError(
             "No field of the batch changes the features, so the target's would not either. Pass "

@@ -34,6 +34,8 @@ class Trial:
     trace: Trace
     batch: Any
     total: Tensor
+    #: Whether the loss reads a field beside the labels, which could be a mask.
+    maskable: bool = False
 
     def compare(self, site: Site) -> tuple[float, float]:
         """How well the gradient agrees with that of the site's task, and its relative size."""
@@ -58,7 +60,13 @@ class Trial:
 
     def masks_rows(self, site: Site) -> bool:
         """Whether the loss does not pull at all on some rows that have a label."""
-        if site.head is None or site.sampler or site.selects or not site.scored(self.trace):
+        if (
+            not self.maskable
+            or site.head is None
+            or site.sampler
+            or site.selects
+            or not site.scored(self.trace)
+        ):
             return False
         gradient = pull(self.total, 1, site.head.whole(self.trace))
         idle = ~site.head.read(self.trace, self.batch, gradient).flatten(1).any(1)
@@ -93,11 +101,12 @@ class Trial:
             implied = _comparable(implied, site.task)
         if placed and labels is not None:
             expected = _pull_of(site, labels[:_IMAGES], gradient.shape[1:])
-            masked = not resized and (expected.any(1) & ~found.any(1)).any()
-            if (
-                not masked
-                and _agreement(found if resized else implied, expected, site.task) > least
-            ):
+            counted, pulled = expected.any(1), found.any(1)
+            masked = not resized and self.maskable and (counted & ~pulled).any()
+            # Such as a mask of 0 and 255 that the step divides, and whose 255 is no ignored label.
+            recoded = (pulled & ~counted).any() and not (resized and (expected < 0).any())
+            agrees = _agreement(found if resized else implied, expected, site.task) > least
+            if agrees and not (masked or recoded):
                 return site
         if _agreement(found, implied, site.task) > (1 + LEAST_AGREEMENT) / 2:
             return replace(site, from_gradient=True, predictions=site.head)

@@ -65,7 +65,9 @@ def by_known_losses(seen: Evidence) -> list[Supervision]:
         first, output, paths, _, given = group[0]
         mixed = [part for part in group if _same_predictions(part[0], first, predicted)]
         looped = paths and any(part[2] == paths for part in group if part not in mixed)
-        if looped and not isinstance(first.task, CrossEntropy):
+        # Several cross-entropies on all rows are several tasks.
+        whole = len(first.operands[0]) == batches.count_rows(seen.batch) if looped else False
+        if looped and not (whole and isinstance(first.task, CrossEntropy)):
             continue  # one class at a time, as in some focal losses, which only gradients explain
         numbers = tuple(same.index(part[0]) for part in mixed)
         loss = LossSite(function, numbers, predicted, sum(part[3] for part in mixed))
@@ -83,7 +85,7 @@ def _at_every_call(seen: Evidence, site: Site, origin: Origin) -> list[Site]:
     """The site, and its like wherever one loss takes rows from several calls of the head."""
     if not site.selects or site.head is None:
         return [site]
-    numbers = sorted(v.number for v in origin.ends if v.module is site.head.layer and v.call)
+    numbers = sorted(v.number for v in origin.ends if v.module is site.features.layer and v.call)
     taps = ((replace(site.features, number=n), replace(site.head, number=n)) for n in numbers)
     return [replace(site, features=f, head=h, predictions=h) for f, h in taps] or [site]
 
@@ -120,7 +122,8 @@ def _known_site(
             return _pooled_after(seen, replace(site, predictions=loss))
         else:
             same = given.squeeze().shape == site.head.whole(seen.lineage).squeeze().shape
-            if same and not origin.direct and site.head.folded_like is None:
+            unmoved = width == 1 or origin.axis == seen.origin_of(site.head).axis
+            if same and unmoved and not origin.direct and site.head.folded_like is None:
                 site = replace(site, predictions=loss)
             # Labels that are flattened or masked for the loss have lost their places.
             own = twin is None and _keeps_places(labels, site, seen)
@@ -136,7 +139,11 @@ def _selecting(seen: Evidence, site: Site, origin: Origin) -> Site:
     """A head of whose rows the loss takes some, perhaps after a layer that mixes them."""
     assert site.head is not None
     head = site.head
-    if origin.made_by and origin.made_by[0].call:
+    if (
+        origin.made_by
+        and origin.made_by[0].call
+        and not origin.made_by[0].outputs[origin.made_by[1]].direct
+    ):
         last = seen.output(*origin.made_by)
         head = last if seen.read(last).shape == seen.read(head).shape else head
     return replace(site, head=head, predictions=head, selects=True)

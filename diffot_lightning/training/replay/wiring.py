@@ -230,7 +230,10 @@ class Site:
         gradient = self.head.read(trace, batch, pull(total, 1, self.head.whole(trace)))
         # The loss raises a position's own class, and does not pull at all where it ignores one.
         if isinstance(self.task, CrossEntropy):
-            labels = gradient.argmin(-1, keepdim=True)
+            # Where it is sure and right, that pull is lost in rounding, and no other is raised.
+            guess = self.head.read(trace, batch).argmax(-1, keepdim=True)
+            disputed = (gradient.scatter(-1, guess, 0) < 0).any(-1, keepdim=True)
+            labels = gradient.argmin(-1, keepdim=True).where(disputed, guess)
         else:
             labels = (gradient < 0).float()
         return labels.where(gradient.any(-1, keepdim=True), -1)
@@ -359,7 +362,8 @@ class Wiring:
         if site.sampler is not None:
             parts[0] += " at a sample of its positions"
         if site.head is not None:
-            parts.append(f"the head is {path_of(root, site.head.layer)!r}")
+            head = site.features if site.features.member is None else site.head
+            parts.append(f"the head is {path_of(root, head.layer)!r}")
         if site.task is None or self.unlabelled:
             parts.append("there is no label term")
         elif self.measured is None and site.loss is not None:

@@ -44,7 +44,10 @@ class Dress:
             place, sure = _same_place(target, self.model, path)
             if place is None or path in self.roles.withheld:
                 continue
-            alike = _kind(batches.at(target, place)) == _kind(value)
+            part = batches.at(target, place)
+            alike = _kind(part) == _kind(value)
+            # In a shorter tuple, a place may hold the label instead, though not a measurement's.
+            sure |= _is_real(part) and _is_real(value) and shape_of(part)[1:] == shape_of(value)[1:]
             if (alike and (sure or path in self.roles.inputs)) or (sure and _is_name(place)):
                 places[path] = place
         for path in self.roles.inputs:

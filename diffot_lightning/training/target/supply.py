@@ -91,7 +91,7 @@ class Supply:
         with self._outside_the_step():
             for slot, dress in self._slots.items():
                 batch, position = feed.draw(seed, position)
-                parts[slot] = batch if name is None else dress(batch)
+                parts[slot] = _with_labels(batch, dress) if name is None else dress(batch)
         return batches.replaced(self._model, parts), position
 
     def sample(self, name: str, seed: int, rows: int) -> Iterator[Any]:
@@ -117,6 +117,16 @@ class Supply:
     def rewind(self) -> None:
         for feed in self._every_feed:
             feed.rewind()
+
+
+def _with_labels(batch: Any, dress: Dress) -> Any:
+    """A batch of the labelled target, which the step takes as it is."""
+    if any(batches.at(batch, path) is None for path in (*dress.roles.inputs, *dress.roles.labels)):
+        raise ValueError(
+            f"labelled_target= gives batches like {batches.outline(batch)}, and the source gives "
+            f"{batches.outline(dress.model)}. Give its rows the same inputs and labels."
+        )
+    return batch
 
 
 def _slots(loaders: Any, path: Path = ()) -> Iterator[Path]:
