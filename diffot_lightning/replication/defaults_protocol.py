@@ -13,8 +13,6 @@ from diffot_lightning import AlignmentLoss, DiffusionOT, EuclideanCost
 from diffot_lightning.replication.defaults_tasks import Task
 from diffot_lightning.replication.peers import skada_deepjdot
 from diffot_lightning.replication.plain_trainer import fit_quietly
-from diffot_lightning.training.loss.domains import Domains
-from diffot_lightning.training.loss.relative import Relative
 
 SOURCE_ONLY, DEFAULT, SKADA = "source-only", "default", "skada DeepJDOT"
 BASELINES = ("jumbot/digits", "jumbot/office-home", "diffusion-uot/office-home", SKADA)
@@ -22,42 +20,11 @@ SCORES = ("nuclear_norm", "class_ami", "information")
 _CHECKPOINTS = 10
 
 
-class _Uncentred(Relative):
-    def _centred(self, domains: Domains) -> Domains:
-        return domains
-
-
-class _Complete(Relative):
-    def _absence(self, *_: Any) -> float:
-        return 0.0
-
-
-class _Trusting(Relative):
-    least_trust = 1.0
-
-
-class _Forgetful(Relative):
-    min_rows = 0
-
-
-class _Ablated(AlignmentLoss):
-    def __init__(self, objective: type[Relative]) -> None:
-        super().__init__()
-        self.objective = objective
-
-    def _objective(self) -> Relative:
-        return self.objective(self.cost, self.solver, self.feature_weight, self.label_weight)
-
-
 #: The callback's arguments for the default, less one ingredient.
 ABLATIONS: dict[str, Callable[[], dict[str, Any]]] = {
     "Euclidean cost": lambda: {"loss": AlignmentLoss(cost=EuclideanCost())},
     "label term alone": lambda: {"loss": AlignmentLoss(feature_weight=0)},
     "feature term alone": lambda: {"labels": False},
-    "no test for missing classes": lambda: {"loss": _Ablated(_Complete)},
-    "no centring": lambda: {"loss": _Ablated(_Uncentred)},
-    "full mass from the start": lambda: {"loss": _Ablated(_Trusting)},
-    "no recent rows": lambda: {"loss": _Ablated(_Forgetful)},
 }
 
 

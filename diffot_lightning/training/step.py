@@ -59,6 +59,7 @@ def aligned_step(
 
     source, labelled, alignments = readings.source, readings.labelled, {}
     total: Any = source.loss
+    known = labelled and (labelled.rows.features, labelled.rows.labels, labelled.rows.predictions)
     for name, target in readings.targets.items():
         alignment = losses[name].align(
             source.rows.features,
@@ -68,6 +69,7 @@ def aligned_step(
             source_logits=source.rows.predictions,
             task=passes.wiring.task,
             recent=drawn.memories[name],
+            known=known,
         )
         # The default loss is in the units of the task's. A published one has its own weights.
         scale = source.scale if losses[name].relative else 1.0

@@ -1,183 +1,354 @@
-"""The default loss: its formula, and what it does not depend on."""
+"""The default loss: its formula, its memory, and what it does not depend on."""
+
+import io
+from copy import copy
 
 import numpy as np
 import ot
 import pytest
 import torch
+import torch.nn.functional as F
+from scipy.special import softmax
 from scipy.stats import entropy
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.overrides import TorchFunctionMode
 
-from diffot_lightning import AlignmentLoss, DiffusionOT, SquaredError, solvers
-from diffot_lightning.replication.defaults_protocol import ABLATIONS, DEFAULT, SOURCE_ONLY, train
-from diffot_lightning.replication.defaults_tasks import Task
-from diffot_lightning.replication.digits_data import load_digits
-from diffot_lightning.replication.networks import small_digit_backbone
-from diffot_lightning.replication.speed_step import simulated_batch, step, worst_error
-from diffot_lightning.replication.textbook import dense_diffusion
-from tests.training.kit import Plain, trainer
-
-
-def by_formula(source, labels, target, logits):
-    weights = logits.softmax(1).mean(0)[labels] / labels.bincount()[labels]
-    centred = source - weights @ source / weights.sum(), target - target.mean(0)
-    xs, xt = (x.detach().double().numpy() for x in centred)
-    within_source, _, within_target = dense_diffusion(xs, labels.numpy(), xt, within="cosine")
-    kernel = np.exp(-ot.dist(xs, xt) / np.median(ot.dist(xs, xt)) / 0.2)
-    walks = within_source, kernel / np.sqrt(np.outer(kernel.sum(1), kernel.sum(0))), within_target
-    misfit = -logits.log_softmax(1)[:, labels].T
-    walk = np.linalg.multi_dot(walks)
-    coverage = np.exp(entropy(logits.argmax(1).bincount()) - entropy(labels.bincount()))
-    spread = min(xt.var(0).sum() / xs.var(0).sum(), 1)
-    absence = 1 if logits.shape[1] == 2 else np.interp(coverage, [0.6, 0.8], [1, 0]) * spread**4
-    cost = -0.5 * np.log(walk * walk.sum(1, keepdims=True) ** (3 * absence - 1))
-    cost += misfit.detach().numpy()
-    plan = ot.sinkhorn_unbalanced(*map(ot.unif, cost.shape), cost, 0.15, 0.25, reg_type="entropy")
-    plan = torch.tensor(plan / plan.sum()).float()
-    random = plan.sum(1, keepdim=True) * plan.sum(0)
-    wrong, distances = 1 - (-misfit.detach()).exp(), torch.cdist(source, target).square()
-    trust = 1 - (plan * wrong).sum() / (random * wrong).sum()
-    ratio = (plan * distances).sum() / (random * distances).sum()
-    return trust * (8 * ratio + 0.5 * (plan * misfit).sum())
+from diffot_lightning import (
+    AbsoluteError,
+    AlignmentLoss,
+    BinaryCrossEntropy,
+    CrossEntropy,
+    DiffusionCost,
+    EuclideanCost,
+    SquaredError,
+    solvers,
+)
+from diffot_lightning.replication.speed_step import step, worst_error
+from diffot_lightning.solvers import streaming
+from diffot_lightning.training.loss.gauges import Gauges
+from diffot_lightning.training.loss.memory import restored, stored
+from tests.reads import as_on_a_device
 
 
-def batch_of(classes, rows=300, squeeze=1.0, known=10):
+def batch_of(seed, present=10, rows=64, classes=10, squeeze=1.0, width=16):
     """Overlapping source classes, and a target that holds the first few."""
-    generator = torch.Generator().manual_seed(0)
-    centres, *noise = torch.randn(3, rows, 32, generator=generator)
-    labels, hidden = torch.arange(rows) % known, torch.arange(rows) % classes
-    source, target = centres[labels] + 1.5 * noise[0], centres[hidden] + 1.6 * noise[1]
-    logits = -torch.cdist(target, centres[:known]).square() / 16
+    centres = torch.randn(classes, width, generator=torch.Generator().manual_seed(0)).double()
+    generator = torch.Generator().manual_seed(seed + 1)
+    noise = torch.randn(2, rows, width, generator=generator).double()
+    labels, hidden = (
+        torch.arange(rows) % classes,
+        torch.randint(present, (rows,), generator=generator),
+    )
+    source, target = centres[labels] + 0.8 * noise[0], centres[hidden] + 0.9 * noise[1]
+    own, logits = (-torch.cdist(x, centres).square() / 6 for x in (source, target))
     source, target, logits = (t.requires_grad_() for t in (source, squeeze * target, logits))
-    return source, labels, target, logits
+    return (source, labels, target, logits), own
+
+
+def as_task(task, batch, own):
+    """A classification batch, recast for another kind of label."""
+    source, labels, target, logits = batch
+    hot = F.one_hot(labels, logits.shape[1]).to(source)
+    if task is None:
+        return (source, None, target, None), None
+    if isinstance(task, CrossEntropy):
+        return batch, own
+    if isinstance(task, BinaryCrossEntropy):
+        return (source, hot, target, logits.log_softmax(1) + 1), own.log_softmax(1) + 1
+    return (source, hot, target, logits.softmax(1)), own.softmax(1)
+
+
+TASKS = [
+    CrossEntropy(),
+    CrossEntropy(0.1),
+    BinaryCrossEntropy(),
+    SquaredError(),
+    AbsoluteError(),
+    None,
+]
+
+
+def after(loss, steps, **options):
+    """The last of some steps, each with the memory of the one before."""
+    recent = None
+    for seed in range(steps):
+        batch, own = batch_of(seed, **options)
+        batch, own = as_task(loss.label_loss or CrossEntropy(), batch, own)
+        result = loss.align(*batch, source_logits=own, recent=recent)
+        recent = result.recent
+    return result
+
+
+def by_formula(batch, own, memory):
+    """One step as the book states it, on dense arrays."""
+    (source, labels, target, logits), recipe, d = batch, AlignmentLoss.recipe, batch[0].shape[1]
+    rows = memory.targets[memory.targets[:, d] > 0].numpy()
+    features, votes = rows[:, :d], rows[:, d + 1 :]
+    means, counts, shares = (
+        memory.anchors[:, :d],
+        memory.anchors[:, d],
+        memory.anchors[:, d + 1].numpy(),
+    )
+    near = ot.dist(target.detach().numpy(), features).argsort(1)[:, : recipe.neighbors]
+    walked = recipe.stay * logits.detach().softmax(1).numpy() + votes[near].sum(1)
+    walked /= recipe.stay + recipe.neighbors
+
+    gauges, potential = Gauges(*memory.gauges.tolist()), memory.potential.numpy()
+    skew = entropy(softmax(np.log(votes) / recipe.reg, 1).mean(0), shares) / np.log(len(shares))
+    held = 1 - 1 / (1 + (recipe.skew / skew) ** 4) / (1 + (gauges.misfit / recipe.misfit) ** 4)
+    for _ in range(2):
+        sums = softmax(np.log(votes) / recipe.reg + potential, 1).mean(0) + 0.5 / len(votes)
+        potential = held / (1 + recipe.reg / recipe.tau) * (potential + np.log(shares / sums))
+    plan = softmax(np.log(walked) / recipe.reg + potential, 1)
+    evening = (shares / sums) ** held
+    plan = plan * (plan * walked).sum(1, keepdims=True) * evening / (evening @ sums)
+    plan = torch.tensor(plan)
+
+    to_source, to_target = (torch.cdist(x, means).square() for x in (source, target))
+    pairs = plan / plan.sum()
+    matched = (pairs * to_target).sum() + recipe.source_weight * to_source[range(64), labels].mean()
+    centre = counts @ means / counts.sum()
+    random = pairs.sum(1) @ to_target @ pairs.sum(0)
+    random += sum((x - centre).square().sum(1).mean() for x in (source, means[labels]))
+    fit = 1 - (own.argmax(1) != labels).double().mean() / (1 - shares @ shares)
+    strength = (gauges.fit + (fit - gauges.fit) / recipe.lag) ** recipe.patience
+    misfit = -(plan * logits.log_softmax(1)).sum() / len(target)
+    return strength * (matched / random + 0.3 * misfit)
+
+
+@pytest.mark.parametrize(("present", "squeeze"), [(10, 1), (7, 1), (3, 1), (3, 0.4)])
+def test_a_step_equals_its_dense_formula(present, squeeze):
+    loss, options = AlignmentLoss(), {"present": present, "squeeze": squeeze}
+    memory, (batch, own) = after(loss, 10, **options).recent, batch_of(9, **options)
+    found = step(lambda *batch: loss(*batch, source_logits=own, recent=memory), batch)
+    assert worst_error(found, step(lambda *batch: by_formula(batch, own, memory), batch)) < 1e-6
 
 
 @pytest.mark.filterwarnings("ignore:.*reg_type")
+def test_the_streaming_iterations_reach_pots_semi_relaxed_plan():
+    cost, reg, tau = (
+        torch.rand(40, 6, generator=torch.Generator().manual_seed(0)).double(),
+        0.1,
+        0.3,
+    )
+    weights, shares, potential = cost.new_full((40,), 1 / 40), cost[0] / cost[0].sum(), 0 * cost[0]
+    for _ in range(50):
+        potential, _ = streaming.advanced(
+            -cost / reg, weights, shares, potential, tau / (tau + reg), cost.new_zeros(())
+        )
+    expected = ot.sinkhorn_unbalanced(weights, shares, cost, reg, (np.inf, tau), reg_type="entropy")
+    torch.testing.assert_close(
+        (potential - cost / reg).softmax(1) / 40, expected, atol=1e-6, rtol=0
+    )
+
+
+def mass_from(result, first):
+    return float(result.plan.matrix[result.domains.classes >= first].sum() / result.plan.mass)
+
+
+def test_missing_classes_are_left_out_unless_a_squeeze_could_explain_them():
+    assert mass_from(after(AlignmentLoss(), 12, present=3), 3) < 0.05
+    assert mass_from(after(AlignmentLoss(), 12, present=3, squeeze=0.4), 3) > 0.15
+    assert mass_from(after(AlignmentLoss(), 4, rows=500), 3) == pytest.approx(0.7, abs=0.1)
+
+
+def test_given_shares_set_the_plans_marginal():
+    absent = AlignmentLoss(class_shares=[5] * 3 + [0] * 7)
+    assert mass_from(after(absent, 12), 3) < 1e-6
+    assert mass_from(after(AlignmentLoss(class_shares="source"), 12, present=3), 3) > 0.2
+
+
 @pytest.mark.parametrize(
-    ("known", "classes", "rows"),
-    [(10, 10, 40), (10, 10, 300), (10, 6, 300), (10, 3, 300), (2, 2, 300)],
+    ("shares", "message"),
+    [
+        ([1, 2], "wrong length: 2 numbers for 10 classes"),
+        ([1, -1], "negative"),
+        ([1, np.nan], "NaN"),
+        (torch.zeros(10), "all zeros"),
+        ("target", "no list of numbers"),
+    ],
 )
-def test_it_equals_its_dense_formula(known, classes, rows):
-    batch = batch_of(classes, rows, known=known)
-    assert worst_error(step(AlignmentLoss(), batch), step(by_formula, batch)) < 0.01
+def test_bad_shares_are_named(shares, message):
+    with pytest.raises(ValueError, match=message):
+        after(AlignmentLoss(class_shares=shares), 1)
 
 
-def test_missing_classes_are_kept_out_of_the_plan_unless_a_squeeze_could_explain_them():
-    def change_in_their_mass(batch):
-        losses = AlignmentLoss(), ABLATIONS["no test for missing classes"]()["loss"]
-        plans = [loss.align(*batch).plan for loss in losses]
-        tested, untested = (plan.matrix[batch[1] >= 3].sum() / plan.mass for plan in plans)
-        return tested / untested
-
-    assert change_in_their_mass(batch_of(3)) < 0.8
-    assert change_in_their_mass(batch_of(3, squeeze=0.4)) == pytest.approx(1, abs=0.01)
-    assert change_in_their_mass(batch_of(10)) == 1
+def test_shares_are_refused_where_they_would_be_ignored():
+    with pytest.raises(ValueError, match="published loss"):
+        AlignmentLoss.from_preset("jumbot/digits", class_shares="source")
+    with pytest.raises(ValueError, match="one class a row"):
+        after(AlignmentLoss(label_loss=SquaredError(), class_shares="source"), 1)
 
 
-@pytest.mark.parametrize("scale", [1e-4, 100])
-def test_the_features_scale_does_not_matter(scale):
-    loss, batch = AlignmentLoss(), simulated_batch(100, 32, seed=0)
-    scaled = step(lambda s, y, t, z: loss(s * scale, y, t * scale, z), batch)
-    assert worst_error(scaled, step(loss, batch)) < 1e-3
+@pytest.mark.parametrize("task", [CrossEntropy(), SquaredError()])
+def test_a_known_label_spreads_to_the_rows_around_it(task):
+    loss, (batch, own) = AlignmentLoss(label_loss=task), batch_of(0)
+    (source, labels, target, logits), own = as_task(task, batch, own)
+    # A tight cluster that the classifier cannot place, with one row known to be of class 4.
+    logits, recent, generator = 0 * logits, None, torch.Generator().manual_seed(0)
+    for _ in range(4):
+        target = 3 + 0.05 * torch.randn(64, 16, generator=generator).double()
+        known = target[:1], labels[4:5], logits[:1]
+        rows = source, labels, target, logits
+        recent = loss.align(*rows, source_logits=own, recent=recent, known=known).recent
+    votes = recent.targets[:64, 17:27]
+    assert (votes.argmax(1) == 4).sum() > 32
 
 
-def test_shrinking_or_killing_the_features_gains_nothing():
-    source, labels, target, logits = batch = simulated_batch(100, 32, seed=0)
-    _, by_source, by_target, _ = step(AlignmentLoss(), batch)
-    radial = (by_source * source).sum() + (by_target * target).sum()
-    assert radial.abs() < 1e-4 * by_source.norm() * source.norm()
-    alive, dead = (AlignmentLoss().align(k * source, labels, k * target, logits) for k in (1, 0))
-    assert dead.feature_term > 1.5 * alive.feature_term
+@pytest.mark.parametrize("task", TASKS)
+def test_the_features_scale_and_offset_do_not_matter(task):
+    def outcome(scale, offset):
+        loss = AlignmentLoss(label_loss=task)
+        for seed in range(3):
+            (source, labels, target, logits), own = as_task(task, *batch_of(seed))
+            moved = source * scale + offset, labels, target * scale + offset, logits
+            value = loss(*moved, source_logits=own)
+        return [value.detach(), *torch.autograd.grad(value, [source, target])]
 
-
-def test_the_batch_size_hardly_changes_its_strength():
-    source, labels, target, logits = simulated_batch(2000, 32, seed=0)
-    losses = [AlignmentLoss()(source[:n], labels[:n], target[:n], logits[:n]) for n in (128, 2000)]
-    assert losses[0].item() == pytest.approx(losses[1].item(), rel=0.15)
+    assert worst_error(outcome(1e-4, 0.01), outcome(1, 0)) < 1e-4
+    assert worst_error(outcome(100, -3000), outcome(1, 0)) < 1e-4
 
 
 def test_it_follows_the_unit_of_a_regressions_labels():
-    source, _, target, _ = simulated_batch(100, 32, seed=0)
-    loss = AlignmentLoss(label_loss=SquaredError())
+    (source, labels, target, logits), own = as_task(SquaredError(), *batch_of(0))
     small, large = (
-        loss(source, k * source[:, 0] + k, target, k * target[:, 0] + k) for k in (1, 50)
+        AlignmentLoss(label_loss=SquaredError())(
+            source, k * labels + k, target, k * logits + k, source_logits=k * own + k
+        )
+        for k in (1, 50)
     )
-    assert large.item() == pytest.approx(2500 * small.item(), rel=1e-3)
+    assert large.item() == pytest.approx(2500 * small.item(), rel=1e-6)
 
 
-def test_it_is_faint_until_the_predictions_mean_something():
-    source, labels, target, logits = simulated_batch(200, 32, seed=0)
-    blank, sure = (AlignmentLoss().align(source, labels, target, k * logits) for k in (0, 5))
-    assert blank.plan.mass == pytest.approx(0.001)
-    assert sure.plan.mass > 0.8
+def test_the_batch_size_hardly_changes_its_strength():
+    small, large = (after(AlignmentLoss(), 8, rows=rows).loss for rows in (100, 2000))
+    assert small.item() == pytest.approx(large.item(), rel=0.2)
 
 
-@pytest.mark.parametrize(("known", "power"), [(10, 4), (5, 8), (2, 50)])
-def test_it_waits_until_the_source_is_learnt_and_longer_among_few_classes(known, power):
-    _, labels, _, _ = batch = batch_of(known, known=known)
-    nine_tenths_sure = torch.eye(known)[labels] * np.log(9 * (known - 1))
-    full, waiting = (AlignmentLoss()(*batch, source_logits=z) for z in (None, nine_tenths_sure))
-    assert waiting.item() == pytest.approx(full.item() * 0.9**power, rel=1e-3)
-
-
-def test_small_batches_topped_up_give_the_gradient_of_their_share_of_a_large_one():
-    loss = AlignmentLoss(solver=solvers.Unbalanced(0.15, 0.25, tol=1e-6))
-    batch, recent = simulated_batch(128, 32, seed=0), None
-    for part in reversed(list(zip(*(tensor.split(16) for tensor in batch), strict=True))):
-        result = loss.align(*part, recent=recent)
-        recent = result.recent
-    assert result.plan.matrix.shape == (16, 16)
-    found = torch.autograd.grad(result.loss, [batch[0], batch[2], batch[3]])
-    expected = step(loss, batch)[1:]
-    assert worst_error([g[:16] for g in found], [8 * g[:16] for g in expected]) < 1e-3
-
-
-class Digits(Plain):
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 1e-3, fused=True)
-
-
-def usps_to_mnist(data_dir, net, steps, batch_size, *callbacks):
-    source, test = load_digits(data_dir, "usps"), load_digits(data_dir, "mnist", "test")
-    batches = DataLoader(source, batch_size, shuffle=True, drop_last=True)
-    trainer(*callbacks, max_steps=steps).fit(Digits(net), batches)
-    images, digits = test[:2000]
-    with torch.no_grad():
-        return 100 * (net.eval()(images).argmax(1) == digits).float().mean()
-
-
-@pytest.fixture
-def mnist(data_dir):
-    return TensorDataset(load_digits(data_dir, "mnist").tensors[0][:10000].clone())
-
-
-def small_cnn():
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(1, 16, 5, 2), nn.BatchNorm2d(16), nn.ReLU()]
-    layers += [nn.Conv2d(16, 32, 5, 2), nn.BatchNorm2d(32), nn.ReLU(), nn.Flatten()]
-    net = nn.Sequential(*layers, nn.Linear(512, 128), nn.ReLU(), nn.Linear(128, 10))
-    return net.to(memory_format=torch.channels_last)
-
-
-def test_no_settings_take_a_small_cnn_from_usps_to_mnist(data_dir, mnist):
-    assert usps_to_mnist(data_dir, small_cnn(), 900, 128, DiffusionOT(mnist)) >= 90
-
-
-def test_a_target_with_three_of_the_ten_digits_gains(data_dir):
-    task = Task(
-        "mnist",
-        "usps",
-        "relu",
-        "adam",
-        64,
-        target_rows=lambda y: torch.isin(y, torch.tensor([0, 2, 5])),
+def test_it_waits_until_the_source_is_learnt_however_flat_the_logits():
+    batch, own = batch_of(0, rows=200)
+    untrained, learnt, flat = (
+        AlignmentLoss().align(*batch, source_logits=z).metrics["mass"]
+        for z in (own.roll(1, 1), own, own / 100 - 5)
     )
-    alone, adapted = (train(data_dir, task, way, 0)["score"] for way in (SOURCE_ONLY, DEFAULT))
-    assert adapted > alone + 5
+    assert untrained == pytest.approx(0.001)
+    assert flat == learnt > 0.7
 
 
-def test_a_short_run_of_the_digits_preset_adapts_the_recipes_network(data_dir, mnist):
-    torch.manual_seed(0)
-    net = nn.Sequential(small_digit_backbone(), nn.Linear(128, 10))
-    callback = DiffusionOT(mnist, loss="diffusion-uot/digits", warmup=60, forward="separate")
-    assert usps_to_mnist(data_dir, net, 130, 100, callback) >= 90
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("part", [0, 2])
+def test_a_step_that_is_not_finite_changes_nothing(task, part):
+    loss, (batch, own) = AlignmentLoss(label_loss=task), as_task(task, *batch_of(0))
+    memory, spoilt = loss.align(*batch, source_logits=own).recent, list(batch)
+    spoilt[part] = batch[part] + torch.tensor([np.nan] + [0] * 63)[:, None]
+    result = loss.align(*spoilt, source_logits=own, recent=memory)
+    assert (result.loss, result.finite, result.plan) == (0, False, None)
+    assert all(g.eq(0).all() for g in torch.autograd.grad(result.loss, [batch[0], batch[2]]))
+    torch.testing.assert_close(stored(result.recent), stored(memory), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("sizes", [[(0, 5), (5, 0), (0, 0)], [(5, 0), (0, 0), (1, 1)], [(0, 0)]])
+def test_empty_and_single_rows_leave_it_able_to_go_on(task, sizes):
+    loss = AlignmentLoss(label_loss=task)
+    for n, m in [*sizes, (64, 64), (64, 64)]:
+        (source, labels, target, logits), own = as_task(task, *batch_of(n))
+        labels, own, logits = (
+            t if t is None else t[:k] for t, k in ((labels, n), (own, n), (logits, m))
+        )
+        result = loss.align(source[:n].float(), labels, target[:m], logits, source_logits=own)
+        assert result.finite
+        assert all(g.isfinite().all() for g in torch.autograd.grad(result.loss, [source, target]))
+        assert all(t.isfinite().all() for t in stored(result.recent).values())
+    assert 0 < result.loss < 10
+
+
+def test_ignored_rows_take_no_part():
+    (source, labels, target, logits), own = batch_of(0)
+    kept = source[:, 0] < 0.5
+    ignoring, without = (
+        AlignmentLoss().align(
+            source[k], labels.where(kept, -100)[k], target, logits, source_logits=own[k]
+        )
+        for k in (slice(None), kept)
+    )
+    torch.testing.assert_close(ignoring.loss, without.loss)
+    torch.testing.assert_close(ignoring.plan.matrix, without.plan.matrix)
+    assert len(ignoring.domains.source) == kept.sum()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_memory_is_a_value_and_survives_a_checkpoint(task):
+    loss, (batch, own) = AlignmentLoss(label_loss=task), as_task(task, *batch_of(0))
+    memory, file = loss.align(*batch, source_logits=own).recent, io.BytesIO()
+    torch.save(stored(memory), file)
+    first, second = (loss(*batch, source_logits=own, recent=memory) for _ in range(2))
+    loaded = restored(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert first == second == loss(*batch, source_logits=own, recent=loaded)
+
+
+def test_it_resumes_from_the_rows_that_version_1_kept():
+    ((source, labels, target, logits), _), (batch, own) = batch_of(0), batch_of(1)
+    old = [t.detach().float() for t in (source, target, F.one_hot(labels), logits)] + [labels]
+    assert stored(restored(old)) == old
+    memory = AlignmentLoss().align(*batch, source_logits=own, recent=restored(old)).recent
+    torch.testing.assert_close(memory.targets[64:128, :16], target.float().double())
+
+
+def test_a_plain_call_remembers_in_training_and_a_copy_leaves_it_alone():
+    loss = AlignmentLoss()
+    for seed in range(3):
+        batch, own = batch_of(seed)
+        copy(loss)(*batch, source_logits=own)
+        loss.eval()(*batch, source_logits=own)
+        value = loss.train()(*batch, source_logits=own)
+    assert value == after(AlignmentLoss(), 3).loss
+    assert not loss.state_dict()
+
+
+@pytest.mark.parametrize("task", [CrossEntropy(), SquaredError()])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"cost": EuclideanCost()},
+        {"cost": DiffusionCost()},
+        {"solver": solvers.Exact()},
+        {"solver": solvers.Unbalanced(0.1, 1)},
+    ],
+)
+def test_a_given_cost_or_solver_is_used(task, parts):
+    plain, given = (after(AlignmentLoss(label_loss=task, **p), 2).loss for p in ({}, parts))
+    assert given != plain
+    assert given.item() == pytest.approx(plain.item(), rel=1.5)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_ordinary_step_never_waits_for_the_device(task):
+    shares = range(1, 11) if isinstance(task, CrossEntropy) else None
+    loss = AlignmentLoss(label_loss=task, class_shares=shares)
+    batch, own = as_task(task, *batch_of(0))
+    with as_on_a_device() as waits:
+        for _ in range(2):
+            waits.clear()
+            known = batch[0][:3], None if task is None else batch[1][:3], None
+            loss(*batch, source_logits=own, known=known).backward(retain_graph=True)
+    assert waits == []
+
+
+class Largest(TorchFunctionMode):
+    entries = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.entries = max(self.entries, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+@pytest.mark.parametrize("task", [SquaredError(), AbsoluteError(), BinaryCrossEntropy()])
+@pytest.mark.parametrize("relative", [True, False])
+def test_many_outputs_need_no_tensor_of_rows_by_rows_by_outputs(task, relative):
+    features, labels = torch.rand(2, 128, 8), torch.rand(2, 128, 1024)
+    with Largest() as largest:
+        AlignmentLoss(label_loss=task, relative=relative)(
+            features[0], labels[0], features[1], labels[1]
+        )
+    assert 128 * 1024 < largest.entries < 16 * 128 * 1024

@@ -161,6 +161,6 @@ def test_the_sampler_balances_the_global_batch_with_default_flags(ranks):
     assert not torch.equal(batches[:8], batches[8:])
 
 
-def test_a_step_adds_two_collectives(ranks):
+def test_a_step_adds_one_collective(ranks):
     without, with_callback = ranks("collectives")[0]
-    assert with_callback - without == 2
+    assert with_callback - without == 1

@@ -41,10 +41,11 @@ def _by_source(layer: BatchNorm, source: Tensor, target: Tensor) -> list[Tensor]
     return [layer(source), (target - mean) * scale + layer.bias.view_as(mean)]
 
 
+SOURCES = "the source's"
 #: How a batch-norm layer treats a batch of each domain, and which statistics it keeps.
 STATISTICS = {
     "joint": lambda layer, s, t: layer(torch.cat([s, t])).split([len(s), len(t)]),
-    "the source's": _by_source,
+    SOURCES: _by_source,
     "by domain, keep the target's": lambda layer, s, t: [_normalised(layer, s, 0), layer(t)],
     "by domain, keep both": lambda layer, s, t: [layer(s), layer(t)],
 }

@@ -1,77 +1,37 @@
-"""The alignment loss: its arguments, its inputs and its coupling across ranks."""
+"""The alignment loss: its arguments and its inputs."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from diffot_lightning._tensors import at_least_float32, check_count, check_positive, full_precision
 from diffot_lightning.geometry import Cost, DiffusionCost
-from diffot_lightning.solvers import Plan, Solver, Unbalanced
+from diffot_lightning.solvers import Solver, Unbalanced
+from diffot_lightning.training.loss.by_class import ByClass
+from diffot_lightning.training.loss.by_row import ByRow
+from diffot_lightning.training.loss.coupling import Coupling
 from diffot_lightning.training.loss.domains import Domains
-from diffot_lightning.training.loss.gather import gather
+from diffot_lightning.training.loss.gather import Pool
 from diffot_lightning.training.loss.label_losses import LabelLoss, infer_label_loss
+from diffot_lightning.training.loss.memory import Memory, Recent
+from diffot_lightning.training.loss.outcome import Alignment
 from diffot_lightning.training.loss.presets import TRAINING_TOL, find_preset
 from diffot_lightning.training.loss.published import Objective
-from diffot_lightning.training.loss.relative import Relative
+from diffot_lightning.training.loss.recipe import Recipe
+from diffot_lightning.training.loss.relative import Inputs, Relative
 
+Shares = Sequence[float] | Literal["source"] | None
 
-@dataclass(frozen=True)
-class Alignment:
-    """One step's alignment.
-
-    Attributes
-    ----------
-    loss
-        The sum of the two terms, to backpropagate.
-    feature_term, label_term
-        The weighted terms, detached.
-    domains
-        The batch that the plan couples, detached.
-    ranks
-        How many ranks the plan spans.
-    finite
-        Whether every rank's features and predictions were finite.
-    recent
-        The rows to offer the next step, or None if it needs none.
-    metrics
-        ``mass``, ``converged``, ``iterations`` and ``residual``, as numbers or 0-d tensors.
-        Reading them does not build the plan.
-    """
-
-    loss: Tensor
-    feature_term: Tensor
-    label_term: Tensor
-    domains: Domains
-    ranks: int
-    finite: Tensor | bool
-    recent: Domains | None
-    metrics: Mapping[str, Tensor | float]
-    _build_plan: Callable[[], Plan | None] = field(repr=False)
-
-    @cached_property
-    def plan(self) -> Plan | None:
-        """The plan between this step's rows, which is built when it is first read.
-
-        None if the step was skipped, because no source row had a label or some rank's features
-        were not finite. The loss is then 0.
-        """
-        return self._build_plan()
-
-    def detach(self) -> Self:
-        """The same alignment, holding on to no part of the autograd graph."""
-        return replace(self, loss=self.loss.detach())
-
-
-_METRICS = ("mass", "converged", "iterations", "residual")
+_ITS_OWN: Any = object()
 
 
 class AlignmentLoss(nn.Module):
-    """Pull each target row towards the source rows that a transport plan pairs it with.
+    """Pull each target row towards the part of the source that a transport plan pairs it with.
 
     The loss is the squared distance between the paired features, plus the task's loss between
     their source labels and target predictions. The plan is a constant in the gradient. Add the
@@ -81,24 +41,31 @@ class AlignmentLoss(nn.Module):
     Parameters
     ----------
     cost
-        What chooses the plan: a :class:`DiffusionCost` or a :class:`EuclideanCost`.
+        What chooses the plan: a :class:`DiffusionCost` or a :class:`EuclideanCost`. A relative
+        loss needs none, and adds one that it is given to its own walk.
     solver
-        Any of :mod:`diffot_lightning.solvers`.
+        Any of :mod:`diffot_lightning.solvers`. A relative loss needs none. It uses one that it is
+        given in place of its own iterations and its own judgement of the class shares.
     label_loss
         The task's loss. By default it follows the labels, or under the callback your own loss.
     feature_weight, label_weight
         The weights of the two terms, η1 and η2.
     relative
-        If true, the plan is chosen on centred features with a fixed blend of the cost and the
-        label loss, and avoids classes that the target seems to lack. Its mass is how far the
-        predictions bear it out, and distances are relative to those between random rows. If false,
-        this is Equation 12 as published: the plan is solved on
-        ``feature_weight * cost + label_weight * label_loss``, and nothing is rescaled.
+        If true, the plan is between the source's classes and a memory of recent target rows.
+        Distances are relative to those between random pairs, and the loss waits until the source
+        is learnt. If false, this is Equation 12 as published: the plan between the two batches is
+        solved on ``feature_weight * cost + label_weight * label_loss``, and nothing is rescaled.
     group
-        Which ranks share a plan. ``"auto"`` is all of them up to 4,096 rows a side, and beyond
-        that the largest equal groups within it. Otherwise ``"all"``, a number of ranks, a process
-        group, or None for a plan per rank. Gradients are scaled for averaging over ranks.
+        Which ranks share a plan: ``"all"``, a number of ranks, a process group, or None for a plan
+        per rank. ``"auto"`` is all of them, but splits a published loss into the largest equal
+        groups of at most 4,096 rows a side. Gradients are scaled for averaging over ranks.
+    class_shares
+        The target's class proportions, if you know them even roughly: a number for each class, in
+        any unit, with 0 for one that is absent. ``"source"`` says that they are the source's.
     """
+
+    #: The constants of a relative loss.
+    recipe = Recipe()
 
     def __init__(
         self,
@@ -110,6 +77,7 @@ class AlignmentLoss(nn.Module):
         *,
         relative: bool = True,
         group: Any = "auto",
+        class_shares: Shares = None,
     ) -> None:
         super().__init__()
         check_positive("feature_weight", feature_weight, or_zero=True)
@@ -121,15 +89,35 @@ class AlignmentLoss(nn.Module):
                 f"label_loss is {label_loss!r}. Pass CrossEntropy(), BinaryCrossEntropy(), "
                 "SquaredError() or AbsoluteError() from diffot_lightning, or subclass LabelLoss."
             )
-        self.cost = cost or DiffusionCost(
-            (1, 0.2, 1), within="cosine", median_rows=32, symmetric=True
-        )
-        self.solver = solver or Unbalanced(0.15, 0.25, tol=TRAINING_TOL)
+        if not relative:
+            cost = cost or DiffusionCost((1, 0.2, 1), 3, "cosine", median_rows=32, symmetric=True)
+            solver = solver or Unbalanced(0.15, 0.25, tol=TRAINING_TOL)
+        self.cost = cost
+        self.solver = solver
         self.label_loss = label_loss
         self.feature_weight = feature_weight
         self.label_weight = label_weight
         self.relative = relative
         self.group = group
+        self.class_shares = class_shares
+        # These are replaced and never changed in place, so that shallow copies stay apart.
+        self._kept: dict[tuple[int, int], Memory | None] = {}
+        self._checked: dict[Any, LabelLoss] = {}
+
+    @property
+    def class_shares(self) -> Shares:
+        """The target's class proportions, with sum 1, or ``"source"``, or None if unknown."""
+        return self._class_shares
+
+    @class_shares.setter
+    def class_shares(self, shares: Shares) -> None:
+        if shares is not None and not self.relative:
+            raise ValueError(
+                "A published loss takes no class_shares, because its plan is the paper's. Leave "
+                "them out, or use the default loss."
+            )
+        self._class_shares = _checked_shares(shares)
+        self._shares_there: Tensor | None = None
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> Self:
@@ -164,7 +152,8 @@ class AlignmentLoss(nn.Module):
         *,
         source_logits: Tensor | None = None,
         task: LabelLoss | None = None,
-        recent: Domains | None = None,
+        recent: Recent | None = _ITS_OWN,
+        known: tuple[Tensor, Tensor | None, Tensor | None] | None = None,
     ) -> Alignment:
         """Solve the plan and price it. In a process group, every rank must call this.
 
@@ -177,44 +166,64 @@ class AlignmentLoss(nn.Module):
         target_logits : shape (m, k), or None
             The target's predictions. Without them or the labels there is no label term.
         source_logits : shape (n, k), or None
-            The source's predictions. With them, a relative loss waits until the source is learnt.
+            The source's predictions. They tell a relative loss when the source is learnt.
         task
             The label loss to use if the constructor was given none.
         recent
-            The last step's ``recent``. A relative loss tops batches of under 128 rows up with it,
-            so that the plan sees every class. The callback passes these three for you.
+            A relative loss's memory: the last step's ``recent``, or None to start afresh. If you
+            leave it out, the module keeps one itself, in training mode, outside its
+            ``state_dict``. Give each target a loss of its own.
+        known
+            The features, labels and logits of a few labelled target rows. A relative loss spreads
+            their labels to the target rows near them. Train on them with your own loss too.
         """
         with full_precision(source_features.device):
             local = self._domains(
                 source_features, source_labels, target_features, target_logits, task
             )
-            shortfalls = _shortfalls(local, source_labels, source_logits if self.relative else None)
-            domains, shortfall, ranks, finite = self._gather(local, shortfalls)
-            fixed, zero = domains.detach(), domains.source.new_zeros(())
-            if not finite or not len(domains.source) or not len(domains.target):
-                nothing = zero.clone().requires_grad_()
-                idle = dict.fromkeys(_METRICS, 0)
-                return Alignment(
-                    nothing, zero, zero, fixed, ranks, finite, recent, idle, lambda: None
-                )
+            weights = self.feature_weight, self.label_weight
+            if not self.relative:
+                assert self.cost is not None
+                assert self.solver is not None
+                return Objective(self.cost, self.solver, *weights).align(local, self.group)
 
-            objective = self._objective()
-            small = min(len(domains.source), len(domains.target)) < objective.min_rows
-            domains = domains.topped_up(recent if small else None, objective.min_rows)
-            recent = domains.detach()
-            plan = objective.plan(recent, shortfall)
-            features, labels = objective.terms(plan.matrix, domains)
-            loss = features + labels
-            # Each rank differentiates its own rows only, and DDP then averages where it should sum.
-            loss = loss.detach() + ranks * (loss - loss.detach()) if ranks > 1 else loss
-            terms, own = (features.detach(), labels.detach()), partial(_own_part, plan, fixed)
-            metrics = {name: getattr(plan, name) for name in _METRICS}
-            recent = recent if small else None
-            return Alignment(loss, *terms, fixed, ranks, True, recent, metrics, own)
+            predictions = labelled = None
+            if local.task is not None and source_logits is not None:
+                predictions = _matrix(source_logits.detach()).to(local.source)
+                _check_rows("source logits", predictions, local.source)
+            if local.task is not None and known is not None and known[1] is not None:
+                labelled = self._domains(*known[:2], local.target, local.predictions, local.task)
+            widths, own = (local.source.shape[1], local.labels.shape[1]), recent is _ITS_OWN
+            objective = Relative(self.recipe, self._coupling, *weights, Pool.of(self.group))
+            inputs = Inputs(local, predictions, labelled)
+            alignment = objective.align(inputs, self._kept.get(widths) if own else recent)
+            if own and self.training:
+                self._kept = self._kept | {widths: alignment.recent}
+            return alignment
 
-    def _objective(self) -> Objective:
-        kind = Relative if self.relative else Objective
-        return kind(self.cost, self.solver, self.feature_weight, self.label_weight)
+    def _coupling(self, batch: Domains) -> Coupling:
+        parts = batch, self.recipe, self.cost, self.solver
+        probabilities = batch.task and batch.task.probabilities(batch.predictions.detach())
+        if probabilities is not None:
+            return ByClass(*parts, probabilities, self._shares_like(probabilities))
+        if self.class_shares is not None:
+            raise ValueError(
+                "class_shares needs a task with one class a row, and this one is "
+                f"{batch.task or 'without labels'}. Leave it out."
+            )
+        return ByRow(*parts)
+
+    def _shares_like(self, probabilities: Tensor) -> Tensor | str | None:
+        shares, there = self.class_shares, self._shares_there
+        if shares is None or isinstance(shares, str):
+            return shares
+        if len(shares) != probabilities.shape[1]:
+            raise ValueError(
+                f"class_shares has the wrong length: {len(shares)} numbers for "
+                f"{probabilities.shape[1]} classes. Give one for each, with 0 for an absent class."
+            )
+        self._shares_there = (torch.tensor(shares) if there is None else there).to(probabilities)
+        return self._shares_there
 
     def _domains(
         self,
@@ -232,48 +241,55 @@ class AlignmentLoss(nn.Module):
                 f"{target.shape[1]}. Give both domains the same input shape, or align a pooled "
                 "layer with features=."
             )
-        for what, values, rows in (("labels", labels, source), ("logits", logits, target)):
-            if values is not None and len(values) != len(rows):
-                raise ValueError(
-                    f"There are {len(values)} {what} for {len(rows)} rows of features."
-                )
+        _check_rows("labels", labels, source)
+        _check_rows("logits", logits, target)
         if labels is None or logits is None:
             discrete = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
             classes = labels if discrete else None
-            return Domains(source, target, source[:, :0], target[:, :0], classes, None)
+            nothing = source.new_zeros(len(source), 0), target.new_zeros(len(target), 0)
+            return Domains(source, target, *nothing, classes, None)
 
         predictions = _matrix(logits).to(source)
-        task = self.label_loss or task or infer_label_loss(labels, predictions)
-        kept = task.labelled(labels)
-        encoded = task.encode(labels.detach(), predictions)[kept]
+        task = self._task(self.label_loss or task, labels, predictions)
+        encoded, kept = task.encode(labels.detach(), predictions), task.labelled(labels)
         distributions = task.distributions(encoded)
         classes = None if distributions is None else distributions.argmax(1)
-        return Domains(source[kept], target, encoded, predictions, classes, task)
+        labelled = kept if isinstance(kept, Tensor) else None
+        return Domains(source, target, encoded, predictions, classes, task, labelled)
 
-    def _gather(self, local: Domains, shortfalls: Tensor) -> tuple[Domains, float, int, bool]:
-        column = local.source[:, :0] if local.classes is None else local.classes[:, None]
-        gathered = gather([*local.matrices, column.to(local.source), shortfalls], self.group)
-        source, target, labels, predictions, column, shortfalls = gathered.tensors
-        classes = None if local.classes is None else column[:, 0].long()
-        domains = Domains(source, target, labels, predictions, classes, local.task)
-        shortfall = float(shortfalls.mean()) if shortfalls.numel() else 0.0
-        return domains, shortfall, gathered.ranks, gathered.finite
-
-
-def _shortfalls(local: Domains, labels: Tensor | None, logits: Tensor | None) -> Tensor:
-    """A column of how far each labelled source row is from being learnt, or none if unknown."""
-    if local.task is None or labels is None or logits is None:
-        return local.source.new_zeros(len(local.source), 0)
-    predictions = _matrix(logits.detach()).to(local.source)[local.task.labelled(labels)]
-    return local.task.shortfall(local.labels, predictions)[:, None]
+    def _task(self, task: LabelLoss | None, labels: Tensor, predictions: Tensor) -> LabelLoss:
+        """The task, checked against the labels. On a device, only the first batch is read."""
+        kind = repr(task), labels.dtype, labels.shape[1:], predictions.shape[1]
+        if labels.is_cpu or kind not in self._checked:
+            task = task or infer_label_loss(labels, predictions)
+            task.check(labels, predictions.shape[1])
+            self._checked = self._checked | {kind: task}
+        return task or self._checked[kind]
 
 
-def _own_part(plan: Plan, domains: Domains) -> Plan:
-    """The part of a plan between this step's rows, with the whole plan's mass."""
-    part = plan.matrix[: len(domains.source), : len(domains.target)]
-    if part.shape == plan.matrix.shape:
-        return plan
-    return replace(plan, matrix=part * (plan.mass / part.sum().clamp_min(1e-30)))
+def _checked_shares(shares: Any) -> Shares:
+    if shares is None or (isinstance(shares, str) and shares == "source"):
+        return shares
+    values = np.asarray(shares.tolist() if isinstance(shares, Tensor) else shares)
+    if values.dtype.kind not in "biuf" or values.ndim != 1:
+        problem = "is no list of numbers"
+    elif not np.isfinite(values).all():
+        problem = "holds NaN or infinity"
+    elif (values < 0).any():
+        problem = "holds a negative number"
+    elif not values.any():
+        problem = "is all zeros"
+    else:
+        return tuple((values / values.sum(dtype=np.float64)).tolist())
+    raise ValueError(
+        f"class_shares {problem}: {shares!r}. Pass 'source', or a number for each class in their "
+        "order, with 0 for one that is absent."
+    )
+
+
+def _check_rows(what: str, values: Tensor | None, rows: Tensor) -> None:
+    if values is not None and len(values) != len(rows):
+        raise ValueError(f"There are {len(values)} {what} for {len(rows)} rows of features.")
 
 
 def _matrix(values: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ class Domains:
         The class of each source row, where rows have one.
     task : LabelLoss or None
         The loss between ``labels`` and ``predictions``.
+    labelled : tensor, shape (n,), or None
+        Which source rows have a label, unless all do. Only the loss's own copies have others.
     """
 
     source: Tensor
@@ -31,6 +33,7 @@ class Domains:
     predictions: Tensor
     classes: Tensor | None
     task: LabelLoss | None = None
+    labelled: Tensor | None = None
 
     @property
     def probabilities(self) -> Tensor | None:
@@ -42,33 +45,24 @@ class Domains:
         """The four matrices, in the order of the fields."""
         return [self.source, self.target, self.labels, self.predictions]
 
+    def holding(self, source: Tensor, target: Tensor, labels: Tensor, predictions: Tensor) -> Self:
+        """These domains with other matrices."""
+        return replace(self, source=source, target=target, labels=labels, predictions=predictions)
+
     def detach(self) -> Self:
         """The same rows, outside autograd."""
-        live = ("source", "target", "labels", "predictions")
-        return replace(self, **{name: getattr(self, name).detach() for name in live})
+        return self.holding(*(matrix.detach() for matrix in self.matrices))
 
-    def topped_up(self, older: Self | None, rows: int) -> Self:
-        """These rows, then the first of ``older``, up to ``rows`` a side.
-
-        The older rows carry no gradient, so the live ones' is scaled up to stand for them.
-        """
-        widths = [matrix.shape[1] for matrix in self.matrices]
-        if older is None or widths != [matrix.shape[1] for matrix in older.matrices]:
+    def without_unlabelled(self) -> Self:
+        """The rows that take part. To find how many they are, the host waits for the device."""
+        if (kept := self.labelled) is None:
             return self
-
-        def join(new: Tensor, old: Tensor) -> Tensor:
-            old = old[: max(0, rows - len(new))].to(new)
-            if new.requires_grad:
-                new = new + len(old) / len(new) * (new - new.detach())
-            return torch.cat([new, old])
-
-        source, target, labels, predictions = map(join, self.matrices, older.matrices)
-        classes = self.classes
-        if classes is not None and older.classes is not None:
-            classes = join(classes, older.classes)
-        return type(self)(source, target, labels, predictions, classes, self.task)
+        classes = None if self.classes is None else self.classes[kept]
+        rows = self.source[kept], self.target, self.labels[kept], self.predictions
+        return type(self)(*rows, classes, self.task)
 
 
-def classes_in_use(classes: Tensor) -> Tensor:
-    """The perplexity of class indices: how many equally common classes would be as varied."""
-    return torch.special.entr(classes.bincount() / len(classes)).sum().exp()
+def unsound(tensors: list[Tensor]) -> Tensor:
+    """Whether any entry is not finite, or is so large that a squared distance would not be."""
+    norms = torch.stack([torch.linalg.vector_norm(tensor.detach()) for tensor in tensors])
+    return ~(norms @ norms < torch.inf)

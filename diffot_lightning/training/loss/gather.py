@@ -1,4 +1,4 @@
-"""Joining the ranks' batches, in two collectives, so that one plan spans them."""
+"""Joining the ranks: whole batches for a published loss, and a fixed pool for the default."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-#: By default one plan spans at most this many rows a side, and larger jobs split into groups.
+from diffot_lightning.training.loss.domains import unsound
+
+#: A published plan spans at most this many rows a side by default. Larger jobs split into groups.
 MAX_PLAN_ROWS = 4096
 
 # Groups are made collectively and are costly, so each size is made once per job.
@@ -26,12 +28,76 @@ class Gathered:
     finite: bool
 
 
+def spans_ranks(group: Any) -> bool:
+    """Whether there is a job of several processes, and ``group`` asks for more than this one."""
+    return group is not None and dist.is_available() and dist.is_initialized()
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The ranks that share the default loss's memory. A step costs them one all-reduce."""
+
+    ranks: int = 1
+    rank: int = 0
+    group: Any = None
+
+    @classmethod
+    def of(cls, group: Any) -> "Pool":
+        """The pool that :class:`AlignmentLoss`'s ``group`` names."""
+        if not spans_ranks(group):
+            return cls()
+        if not isinstance(group, dist.ProcessGroup):
+            size = _group_size("all" if group == "auto" else group, dist.get_world_size(), 0)
+            if size == 1:
+                return cls()
+            group = _subgroup(size)
+        return cls(dist.get_world_size(group), dist.get_rank(group), group)
+
+    def join(self, sums: list[Tensor], rows: list[tuple[Tensor, int]]) -> list[Tensor]:
+        """Add up the ranks' ``sums``, and stack their ``rows`` in rank order, to a limit each.
+
+        Every rank has an equal part of the limit, and fills what it does not use with zeros. So
+        the payload has the same size whatever the batches' sizes and the number of ranks.
+        """
+        if self.ranks == 1:
+            return [*sums, *(matrix[:limit] for matrix, limit in rows)]
+        parts = list(sums)
+        for matrix, limit in rows:
+            start, stop = (limit * rank // self.ranks for rank in (self.rank, self.rank + 1))
+            own = matrix[: stop - start]
+            parts.append(torch.nn.functional.pad(own, (0, 0, start, limit - start - len(own))))
+        payload = torch.cat([part.detach().flatten() for part in parts])
+        self.reduce(payload)
+        flat = payload.split([part.numel() for part in parts])
+        return [self._with_gradient(*pair) for pair in zip(flat, parts, strict=True)]
+
+    def _with_gradient(self, values: Tensor, own: Tensor) -> Tensor:
+        # Each rank differentiates its own rows only, and DDP then averages where it should sum.
+        total = values.view(own.shape)
+        return total.add(own - own.detach(), alpha=self.ranks) if own.requires_grad else total
+
+    def reduce(self, payload: Tensor) -> None:
+        """Sum over the ranks, in place."""
+        dist.all_reduce(payload, group=self.group)
+
+    def check_widths(self, widths: list[int], device: torch.device) -> None:
+        """Raise on every rank unless all have these widths. An uneven all-reduce would hang."""
+        if self.ranks > 1:
+            _check_widths(_all_gather(torch.tensor(widths, device=device), self.group).cpu())
+
+
+def _check_widths(widths: Tensor) -> None:
+    if (widths != widths[0]).any():
+        raise ValueError(
+            f"The ranks' features or predictions differ in width: {widths.unique(dim=0).tolist()}. "
+            "Pool them to a fixed width, or name another module with features=."
+        )
+
+
 def gather(tensors: Sequence[Tensor], group: Any) -> Gathered:
     """Join matrices of one dtype across ``group``, as :class:`AlignmentLoss` defines it."""
-    # Squares, because a distance overflows before its coordinates do.
-    finite = torch.stack([torch.linalg.vector_norm(t.detach()) for t in tensors]).square().sum()
-    finite = finite.isfinite()
-    if group is None or not (dist.is_available() and dist.is_initialized()):
+    finite = ~unsound(list(tensors))
+    if not spans_ranks(group):
         return Gathered(list(tensors), 1, bool(finite))
 
     # Every rank hears every rank's sizes and health, so that all take the same branch.
@@ -39,11 +105,7 @@ def gather(tensors: Sequence[Tensor], group: Any) -> Gathered:
     shapes = torch.tensor([size for t in tensors for size in t.shape], device=finite.device)
     headers = _all_gather(torch.cat([finite[None], shapes]), group if chosen else None).cpu()
     rows, widths = headers[:, 1::2], headers[:, 2::2]
-    if (widths != widths[0]).any():
-        raise ValueError(
-            f"The ranks' features or predictions differ in width: {widths.unique(dim=0).tolist()}. "
-            "Pool them to a fixed width, or name another module with features=."
-        )
+    _check_widths(widths)
     ranks = len(headers) if chosen else _group_size(group, len(headers), int(rows.max()))
     if ranks == 1 or not headers[:, 0].all():
         return Gathered(list(tensors), ranks, bool(headers[:, 0].all()))

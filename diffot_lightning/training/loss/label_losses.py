@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_BLOCK = 2**20  # entries that a loss with no inner product may hold at once
 
 
 class LabelLoss(ABC):
     """A task's loss, between every source label and every target prediction."""
-
-    #: How much the default loss's label term counts for this task.
-    strength: ClassVar[float] = 1.0
 
     def labelled(self, labels: Tensor) -> Tensor | slice:
         """Index the source rows that have a label."""
@@ -37,23 +38,26 @@ class LabelLoss(ABC):
         """The (n, classes) distributions that the labels stand for, or None likewise."""
         return None
 
-    def unit(self, encoded: Tensor) -> float:
-        """A typical size of this loss, which for regression depends on the labels' units."""
-        return 1.0
+    def check(self, labels: Tensor, width: int) -> None:
+        """Raise if the labels' values do not suit ``width`` predictions. This reads them."""
+        return
 
-    def disagreement(self, encoded: Tensor, predictions: Tensor) -> Tensor:
-        """How far apart each pair is, (n, m), on a scale that no confident mistake dominates."""
-        labels, predicted = self.distributions(encoded), self.probabilities(predictions)
-        if labels is None or predicted is None:
-            return self.pairwise(encoded, predictions)
-        return labels @ (1 - predicted).T
+    def log_probabilities(self, predictions: Tensor) -> Tensor:
+        """The logs of :meth:`probabilities`, where there are any."""
+        probabilities: Any = self.probabilities(predictions)
+        return probabilities.clamp_min(torch.finfo(predictions.dtype).tiny).log()
 
-    def shortfall(self, encoded: Tensor, predictions: Tensor) -> Tensor:
-        """How far each row's prediction is from its own label, (n,); 0 when they are equal."""
-        labels, predicted = self.distributions(encoded), self.probabilities(predictions)
-        if labels is None or predicted is None:
-            return self.pairwise(encoded, predictions).diagonal()
-        return 1 - (labels * predicted).sum(1) / (labels * labels).sum(1)
+    def expected(self, predictions: Tensor) -> Tensor:
+        """The encoded labels that the predictions stand for."""
+        return predictions
+
+    def predicting(self, encoded: Tensor) -> Tensor:
+        """The predictions that stand for these labels; the inverse of :meth:`expected`."""
+        return encoded
+
+    def paired(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        """The (n,) loss of each row's prediction against its own label."""
+        return self.pairwise(encoded, predictions).diagonal()
 
     @abstractmethod
     def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
@@ -80,6 +84,9 @@ class _Factored(LabelLoss):
         left, right = self._factors(encoded, predictions)
         return left @ right.T
 
+    def paired(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        return torch.linalg.vecdot(*self._factors(encoded, predictions))
+
     def add_pairwise(
         self, out: Tensor, weight: float, encoded: Tensor, predictions: Tensor
     ) -> None:
@@ -99,34 +106,44 @@ class CrossEntropy(_Factored):
     ignore_index: int = -100
 
     def labelled(self, labels: Tensor) -> Tensor | slice:
-        if labels.is_floating_point():
-            return labels.reshape(len(labels), -1).sum(1) != 0
-        return labels.reshape(len(labels), -1)[:, 0] != self.ignore_index
+        rows = labels[:, None].flatten(1)
+        return rows.sum(1) != 0 if labels.is_floating_point() else rows[:, 0] != self.ignore_index
 
     def distribution(self, labels: Tensor, width: int) -> Tensor:
         """Spell labels out as (n, width) distributions, with zeros for an ignored row."""
         if labels.is_floating_point() or labels.numel() != len(labels):
             return labels
-        labels = labels.flatten()
-        hot = labels[:, None] == torch.arange(width, device=labels.device)
-        kept = labels != self.ignore_index
-        if (kept & ~hot.any(1)).any():
+        hot = labels.reshape(-1, 1) == torch.arange(width, device=labels.device)
+        if 0 <= self.ignore_index < width:
+            hot[:, self.ignore_index] = False
+        return hot.float()
+
+    def check(self, labels: Tensor, width: int) -> None:
+        if labels.is_floating_point() or labels.numel() != len(labels):
+            return
+        if (((labels < 0) | (labels >= width)) & (labels != self.ignore_index)).any():
             raise ValueError(
                 f"Source labels run from {int(labels.min())} to {int(labels.max())}, but there "
                 f"are {width} logits. Number the classes from 0, and check head= and labels=."
             )
-        return (hot & kept[:, None]).float()
 
     def encode(self, labels: Tensor, predictions: Tensor) -> Tensor:
         width = predictions.shape[1]
         encoded = super().encode(self.distribution(labels, width), predictions)
-        return encoded * (1 - self.smoothing) + self.smoothing / width
+        return (
+            encoded * (1 - self.smoothing) + self.smoothing / width if self.smoothing else encoded
+        )
 
     def probabilities(self, predictions: Tensor) -> Tensor:
         return predictions.softmax(1)
 
+    def log_probabilities(self, predictions: Tensor) -> Tensor:
+        return predictions.log_softmax(1)
+
     def distributions(self, encoded: Tensor) -> Tensor:
-        return encoded
+        if not 0 < self.smoothing < 1:
+            return encoded
+        return (encoded - self.smoothing / encoded.shape[1]).clamp_min(0) / (1 - self.smoothing)
 
     def _factors(self, encoded: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
         return encoded, -predictions.log_softmax(-1)
@@ -137,7 +154,16 @@ class BinaryCrossEntropy(_Factored):
     """One or several yes-or-no labels per row, averaged. Predictions are logits."""
 
     def probabilities(self, predictions: Tensor) -> Tensor | None:
-        return self.distributions(predictions.sigmoid())
+        return self.distributions(predictions.sigmoid()) if predictions.shape[1] == 1 else None
+
+    def log_probabilities(self, predictions: Tensor) -> Tensor:
+        return F.logsigmoid(torch.cat([-predictions, predictions], 1))
+
+    def expected(self, predictions: Tensor) -> Tensor:
+        return predictions.sigmoid()
+
+    def predicting(self, encoded: Tensor) -> Tensor:
+        return encoded.logit(1e-6)
 
     def distributions(self, encoded: Tensor) -> Tensor | None:
         return torch.cat([1 - encoded, encoded], 1) if encoded.shape[1] == 1 else None
@@ -147,37 +173,40 @@ class BinaryCrossEntropy(_Factored):
         return torch.cat([encoded, 1 - encoded], -1), surprise / encoded.shape[-1]
 
 
-class _Regression(LabelLoss):
-    """A loss on continuous labels."""
-
-    # Matching stretches the predictions to the spread of the source's labels, where an unsure
-    # model does better to stay near their mean.
-    strength = 0.1
-
-    def unit(self, encoded: Tensor) -> float:
-        """The loss of predicting the mean."""
-        return float(self.pairwise(encoded, encoded.mean(0, keepdim=True)).mean()) or 1.0
-
-
 @dataclass(frozen=True)
-class SquaredError(_Regression):
+class SquaredError(_Factored):
     """Regression, by the mean squared error."""
 
-    def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
-        return (encoded.unsqueeze(-2) - predictions.unsqueeze(-3)).square().mean(-1)
+    def paired(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        return (encoded - predictions).square().mean(1)
+
+    def _factors(self, encoded: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        centre = encoded.detach().mean(0)  # or an offset would cancel badly
+        x, y = encoded - centre, predictions - centre
+        x_norm, y_norm = (rows.square().sum(1, keepdim=True) for rows in (x, y))
+        left = torch.cat([-2 * x, x_norm, torch.ones_like(x_norm)], 1)
+        return left, torch.cat([y, torch.ones_like(y_norm), y_norm], 1) / x.shape[1]
 
 
 @dataclass(frozen=True)
-class AbsoluteError(_Regression):
+class AbsoluteError(LabelLoss):
     """Regression, by ``slope`` times the mean absolute error, rounded off below ``beta``."""
 
     beta: float = 0.0
     slope: float = 1.0
 
-    def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
-        gaps = encoded.unsqueeze(-2) - predictions.unsqueeze(-3)
+    def paired(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        gaps = encoded - predictions
         errors = F.smooth_l1_loss(gaps, torch.zeros_like(gaps), reduction="none", beta=self.beta)
         return self.slope * errors.mean(-1)
+
+    def pairwise(self, encoded: Tensor, predictions: Tensor) -> Tensor:
+        blocks = encoded[:, None].split(max(1, _BLOCK // max(predictions.numel(), 1)))
+        if len(blocks) == 1:
+            return self.paired(blocks[0], predictions)
+        # Each block's gaps are made again in the backward pass, and so never all held.
+        again = partial(checkpoint, self.paired, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([again(block, predictions) for block in blocks])
 
 
 def infer_label_loss(labels: Tensor, predictions: Tensor) -> LabelLoss:

@@ -1,6 +1,7 @@
 """Choosing a plan between two batches, and pricing it, as the paper does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from diffot_lightning._kernels import inner_products
 from diffot_lightning.geometry import Cost
 from diffot_lightning.solvers import Plan, Solver
-from diffot_lightning.training.loss.domains import Domains
+from diffot_lightning.training.loss.domains import Domains, unsound
+from diffot_lightning.training.loss.gather import gather, spans_ranks
+from diffot_lightning.training.loss.outcome import METRICS, Alignment
 
 
 @dataclass
@@ -19,37 +22,74 @@ class Objective:
     solver: Solver
     feature_weight: float
     label_weight: float
-    #: Batches smaller than this are topped up with recent rows, when those are offered.
-    min_rows = 0
 
-    def plan(self, domains: Domains, shortfall: float) -> Plan:
-        """The plan between detached rows, given the mean shortfall of the source's predictions."""
-        return self.solver(self._prices(domains, self.feature_weight, self.label_weight))
+    def align(self, local: Domains, group: Any) -> Alignment:
+        """Join the group's batches, solve their plan and price it."""
+        if local.source.is_cpu or spans_ranks(group) or not (guess := self._on_trust(local)):
+            domains, ranks, finite = _gathered(local.without_unlabelled(), group)
+            solvable = finite and len(domains.source) and len(domains.target)
+            plan = self._plan(domains.detach()) if solvable else None
+        else:
+            domains, ranks, finite, plan = replace(local, labelled=None), 1, True, guess
 
-    def terms(self, plan: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
+        if plan is None:
+            zero, idle = local.source.new_zeros(()), dict.fromkeys(METRICS, 0)
+            nothing = zero.clone().requires_grad_(), zero, zero
+            return Alignment(*nothing, ranks, finite, None, idle, domains.detach(), lambda: None)
+        features, labels = self._terms(plan.matrix, domains)
+        loss = features + labels
+        # Each rank differentiates its own rows only, and DDP then averages where it should sum.
+        loss = loss.detach() + ranks * (loss - loss.detach()) if ranks > 1 else loss
+        terms, rows = (features.detach(), labels.detach()), domains.detach()
+        return Alignment(loss, *terms, ranks, True, None, plan.unread, rows, lambda: plan)
+
+    def _on_trust(self, domains: Domains) -> Plan | None:
+        """The plan, or None unless every row has a label and is finite.
+
+        To ask first would make the host wait. The solver has to wait anyway, and refuses NaN.
+        """
+        if not (len(domains.source) and len(domains.target)):
+            return None
+        spoilt = unsound(domains.matrices)
+        if domains.labelled is not None:
+            spoilt = spoilt | ~domains.labelled.all()
+        sound = domains.holding(*(t.detach().masked_fill(spoilt, 0) for t in domains.matrices))
+        try:
+            return self.solver(self._prices(sound).masked_fill_(spoilt, torch.nan))
+        except ValueError:
+            return None
+
+    def _plan(self, domains: Domains) -> Plan:
+        return self.solver(self._prices(domains))
+
+    def _terms(self, plan: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
         """The weighted feature term and label term under a plan."""
         features = labels = plan.new_zeros(())
         if self.feature_weight:
-            features = self.feature_weight * self._feature_term(plan, domains)
+            features = self.feature_weight * transported_distance(plan, *domains.matrices[:2])
         if self.label_weight and domains.task:
             moved = domains.task.transported(plan, domains.labels, domains.predictions)
             labels = self.label_weight * moved
         return features, labels
 
-    def _feature_term(self, plan: Tensor, domains: Domains) -> Tensor:
-        return transported_distance(plan, domains.source, domains.target)
-
-    def _cost(self, domains: Domains) -> Tensor:
-        return self.cost(domains.source, domains.classes, domains.target)
-
-    def _prices(self, domains: Domains, of_cost: float, of_labels: float) -> Tensor:
-        if of_cost:
-            prices = self._cost(domains).mul_(of_cost)
+    def _prices(self, domains: Domains) -> Tensor:
+        source, target, labels, predictions = domains.matrices
+        if self.feature_weight:
+            prices = self.cost(source, domains.classes, target).mul_(self.feature_weight)
         else:
-            prices = domains.source.new_zeros(len(domains.source), len(domains.target))
-        if of_labels and domains.task:
-            domains.task.add_pairwise(prices, of_labels, domains.labels, domains.predictions)
+            prices = source.new_zeros(len(source), len(target))
+        if self.label_weight and domains.task:
+            domains.task.add_pairwise(prices, self.label_weight, labels, predictions)
         return prices
+
+
+def _gathered(local: Domains, group: Any) -> tuple[Domains, int, bool]:
+    column = local.source[:, :0] if local.classes is None else local.classes[:, None]
+    gathered = gather([*local.matrices, column.to(local.source)], group)
+    source, target, labels, predictions, column = gathered.tensors
+    classes = None if local.classes is None else column[:, 0].long()
+    domains = Domains(source, target, labels, predictions, classes, local.task)
+    return domains, gathered.ranks, gathered.finite
 
 
 def transported_distance(plan: Tensor, source: Tensor, target: Tensor) -> Tensor:

@@ -1,120 +1,168 @@
-"""The default objective, which needs no tuning. The book's chapter on defaults measures it."""
+"""One step of the default loss. The book's chapter on the default explains and measures it.
 
-from dataclasses import replace
-from typing import Any
+A rank pairs its own rows, going by the memory as the last step left it. One all-reduce then adds
+up the loss's sums and brings every rank's rows to the memory. Nothing is read back from the device,
+and no shape depends on a value.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from diffot_lightning.solvers import Plan
-from diffot_lightning.training.loss.domains import Domains, classes_in_use
-from diffot_lightning.training.loss.published import Objective, transported_distance
+from diffot_lightning._tensors import full_precision
+from diffot_lightning.geometry.recall import Voters, as_votes, walked
+from diffot_lightning.solvers import Plan, streaming
+from diffot_lightning.training.loss.coupling import TINY, Coupling, View
+from diffot_lightning.training.loss.domains import Domains, unsound
+from diffot_lightning.training.loss.gather import Pool
+from diffot_lightning.training.loss.gauges import Gauges
+from diffot_lightning.training.loss.memory import Memory, Recent, pushed
+from diffot_lightning.training.loss.outcome import METRICS, Alignment
+from diffot_lightning.training.loss.recipe import Recipe
+from diffot_lightning.training.loss.terms import Counts, Sums, distance_ratio, summed
+
+#: The most target rows that one step brings to the memory, from all ranks together.
+_INTAKE = 512
+#: How many remembered rows a labelled target row counts as, when it is a neighbour.
+_KNOWN_VOTES = 4.0
+#: These bring the two terms to the scale of `AlignmentLoss`'s default weights.
+_FEATURE_SCALE, _LABEL_SCALE = 0.125, 0.6
 
 
-class Relative(Objective):
-    """Nothing here depends on the features' scale, the labels' unit or the batch size.
+@dataclass(frozen=True)
+class Inputs:
+    """One rank's rows, the source's predictions, and labelled target rows as a second source."""
 
-    The plan is solved on centred domains, and its mass is how far the predictions bear it out.
-    The feature term is the distance between matched rows over that between random ones, which
-    shrinking the features cannot lower.
-    """
+    batch: Domains
+    predictions: Tensor | None = None
+    known: Domains | None = None
 
-    min_rows = 128
-    #: The weight of the cost beside that of the label loss, in choosing the plan.
-    cost_share = 0.5
-    #: The plan's mass when the predictions say nothing, and when there are none to ask.
-    least_trust, blind_trust = 0.001, 0.1
-
-    def plan(self, domains: Domains, shortfall: float) -> Plan:
-        of_cost = self.cost_share if self.feature_weight else 0
-        of_labels = 1 / _unit(domains) if self.label_weight else 0
-        prices = self._prices(_at_standard_distance(self._centred(domains)), of_cost, of_labels)
-        # −log S grows with the batch, and an unbalanced plan's mass would shrink with it.
-        plan = self.solver(prices.sub_(prices.amin()))
-        trust = self._trust(plan.matrix.div_(plan.mass), domains)
-        # Pairs made before the source is learnt are arbitrary, and would be locked in.
-        trust *= min(max(1 - shortfall / _unit(domains), 0), 1) ** _patience(domains)
-        trust = max(trust, self.least_trust)
-        return replace(plan, matrix=plan.matrix.mul_(trust), mass=trust)
-
-    def terms(self, plan: Tensor, domains: Domains) -> tuple[Tensor, Tensor]:
-        features, labels = super().terms(plan, domains)
-        return features, labels * domains.task.strength if domains.task else labels
-
-    def _centred(self, domains: Domains) -> Domains:
-        """Centre both domains, so that a plain shift does not mislead the cost."""
-        source, target = domains.source, domains.target - domains.target.mean(0)
-        weights = source.new_ones(len(source))
-        if domains.task and (predicted := domains.probabilities) is not None:
-            # Mix the source's classes as the target's seem to be, or a missing class would look
-            # like a shift.
-            classes: Any = domains.task.distributions(domains.labels)
-            weights = classes @ (predicted.sum(0) / classes.sum(0).clamp_min(1e-6)) + 1e-12
-        return replace(domains, source=source - weights @ source / weights.sum(), target=target)
-
-    def _cost(self, domains: Domains) -> Tensor:
-        """The cost, with source rows that are far from the target made cheaper or dearer.
-
-        If the target has every class, a far row marks a shift to undo, and is evened out with the
-        rest. If the target lacks classes, a far row belongs to one of them, and should stay out.
-        """
-        cost = super()._cost(domains)
-        if (predicted := domains.probabilities) is None or domains.classes is None:
-            return cost
-        nearness = cost.neg().logsumexp(1, keepdim=True)
-        absence = self._absence(domains, domains.classes, predicted)
-        return cost.add_(nearness * (1 - 3 * absence))
-
-    def _absence(self, domains: Domains, classes: Tensor, predicted: Tensor) -> Tensor | float:
-        """From 0 to 1: how sure it is that some of the source's classes are rare in the target."""
-        if predicted.shape[1] == 2:
-            # Even nine rows in ten hardly lower the coverage, and two classes need no evening out.
-            return 1.0
-        coverage = classes_in_use(predicted.argmax(1)) / classes_in_use(classes)
-        # A large shift also crowds the guesses into few classes, but it does so by squeezing the
-        # target's features together.
-        spread = _spread(domains.target) / _spread(domains.source).clamp_min(1e-30)
-        return ((0.8 - coverage) / 0.2).clamp(0, 1) * spread.clamp_max(1) ** 4
-
-    def _trust(self, plan: Tensor, domains: Domains) -> float:
-        """One, less how much of the disagreement between random pairs is left in matched ones."""
-        if domains.task is None:
-            return self.blind_trust
-        disagreement = domains.task.disagreement(domains.labels, domains.predictions)
-        matched, random = plan.flatten() @ disagreement.flatten(), plan.sum(1) @ disagreement
-        trust = 1 - matched / (random @ plan.sum(0))
-        return float(trust.nan_to_num_(0).clamp_(0, 1))
-
-    def _feature_term(self, plan: Tensor, domains: Domains) -> Tensor:
-        centre = domains.source.detach().mean(0)
-        source, target = domains.source - centre, domains.target - centre
-        rows, columns = plan.sum(1), plan.sum(0)
-        mass = rows.sum()
-        own = rows @ (source * source).sum(1) + columns @ (target * target).sum(1)
-        random = own - 2 * (rows @ source) @ (columns @ target) / mass
-        # Features that differ only by rounding count as unmatched, and give no gradient.
-        floor = 1e-10 * mass * (centre @ centre) + torch.finfo(mass.dtype).tiny ** 0.5
-        ratio = (transported_distance(plan, source, target) + floor) / (random + floor)
-        return _unit(domains) * mass * ratio
+    def made_sound(self) -> tuple["Inputs", Tensor]:
+        """These inputs, or zeros that pass no gradient if any is not finite, and which it is."""
+        batch, predictions, known = self.batch, self.predictions, self.known
+        others = [] if predictions is None else [predictions]
+        others += [] if known is None else [known.source, known.labels]
+        spoilt = unsound([*batch.matrices, *others])
+        batch = batch.holding(*(matrix.masked_fill(spoilt, 0) for matrix in batch.matrices))
+        if known is not None:
+            source, labels = (t.masked_fill(spoilt, 0) for t in (known.source, known.labels))
+            known = replace(known, source=source, labels=labels)
+        predictions = None if predictions is None else predictions.masked_fill(spoilt, 0)
+        return Inputs(batch, predictions, known), spoilt
 
 
-def _unit(domains: Domains) -> float:
-    return domains.task.unit(domains.labels) if domains.task else 1.0
+@dataclass
+class Relative:
+    """Nothing here depends on the features' scale or offset, or on the labels' unit."""
+
+    recipe: Recipe
+    couple: Callable[[Domains], Coupling]
+    feature_weight: float
+    label_weight: float
+    pool: Pool
+
+    def align(self, inputs: Inputs, recent: Recent | None) -> Alignment:
+        inputs, spoilt = inputs.made_sound()
+        batch, coupling = inputs.batch, self.couple(inputs.batch)
+        memory, width = self._recalled(recent, coupling, spoilt), batch.source.shape[1]
+        view, gauges = View.of(memory, width), Gauges(*memory.gauges.unbind())
+
+        known = [] if inputs.known is None else [inputs.known.source]
+        rows = torch.cat([batch.source, *known, batch.target]) - view.centre
+        votes, places = self._walk(inputs, coupling, view, rows.detach())
+        pairing = coupling.pair(view, votes[:, 1:], memory.potential, gauges.misfit)
+        errors = coupling.errors(view, inputs.predictions)
+        totals = coupling.label_term(view, pairing.plan), errors
+        sums, counts = summed(rows, [*places, pairing.plan], view.anchors, *totals, spoilt)
+        pooled, after = self._pooled([*sums, *counts], coupling, memory, votes)
+        sums, counts = Sums(*pooled[: len(sums)]), Counts(*pooled[len(sums) :])
+
+        chance, unit = coupling.scales(view)
+        baseline = None if errors is None else chance
+        gauges, strength = gauges.after(counts, view, pairing.claimed, baseline, self.recipe)
+        spoilt = counts.spoilt > 0
+        strength.masked_fill_(spoilt, 0)
+        after = replace(after, potential=pairing.potential, gauges=torch.stack(gauges))
+        after = after.unless(spoilt, memory)
+
+        of_features, of_source, of_labels = coupling.weights()
+        of_features *= self.feature_weight * _FEATURE_SCALE
+        of_labels *= self.label_weight * _LABEL_SCALE
+        ratio = distance_ratio(sums, counts, view.centre, of_source)
+        features = ratio * unit.mul(strength).mul_(of_features)
+        labels = sums.labels * (strength / counts.target_rows.clamp_min(1)).mul_(of_labels)
+
+        finite, own, residual = ~spoilt, batch.detach(), pairing.residual
+        metrics = dict(zip(METRICS, (strength, 1, streaming.ITERATIONS, residual), strict=True))
+        plan = partial(_row_plan, own, places[0], pairing.plan, strength, finite, residual)
+        terms, ranks = (features.detach(), labels.detach()), self.pool.ranks
+        return Alignment(features + labels, *terms, ranks, finite, after, metrics, own, plan)
+
+    def _recalled(self, recent: Recent | None, coupling: Coupling, spoilt: Tensor) -> Memory:
+        """The memory to pair by. A first one is made from this batch, in one more all-reduce."""
+        batch, (rows, guess, anchors, notes) = coupling.batch, coupling.shapes()
+        like, width = batch.source, batch.source.shape[1]
+        shapes = [(rows, width + 1 + guess), (anchors, width + 1 + notes), (anchors,)]
+        shapes.append((len(Gauges._fields),))
+        if isinstance(recent, Memory) and recent.shapes == shapes:
+            return recent.to(like)
+
+        self.pool.check_widths([width, guess, notes], like.device)
+        widths = [matrix.shape[1] for matrix in batch.matrices]
+        if isinstance(recent, Domains) and [m.shape[1] for m in recent.matrices] == widths:
+            coupling = self.couple(
+                Domains(*(m.to(like) for m in recent.matrices), None, batch.task)
+            )
+        empty = Memory(*(like.new_zeros(shape) for shape in shapes))
+        votes = as_votes(coupling.guesses(None, coupling.batch.target.detach()))
+        (spoilt,), memory = self._pooled([spoilt.to(like)], coupling, empty, votes)
+        return memory.unless(spoilt > 0, empty)
+
+    def _walk(
+        self, inputs: Inputs, coupling: Coupling, view: View, rows: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The target rows' votes after the walk, and the places of the rows that have labels."""
+        ends = len(inputs.batch.source), len(rows) - len(inputs.batch.target)
+        _, known, target = rows.tensor_split(ends)
+        places, landmarks = [coupling.source_places(view)], None
+        if inputs.known is not None:
+            labels, kept = inputs.known.labels, inputs.known.labelled
+            sure = as_votes(coupling.stated(view, labels, known)).mul_(_KNOWN_VOTES)
+            own = coupling.places(view, labels, known)
+            sure, own = (t if kept is None else t * kept[:, None] for t in (sure, own))
+            places, landmarks = [*places, own], Voters.of(known, sure)
+        guesses, asked = coupling.guesses(view, target), coupling.neighbors()
+        return walked(target, guesses, view.targets, asked, self.recipe.stay, landmarks), places
+
+    def _pooled(
+        self, sums: list[Tensor], coupling: Coupling, memory: Memory, votes: Tensor
+    ) -> tuple[list[Tensor], Memory]:
+        """The sums of all ranks, and the memory with their rows."""
+        target = coupling.batch.target.detach()[:_INTAKE]
+        for_anchors, rows = coupling.contribution()
+        arrivals = torch.cat([target, votes[:_INTAKE]], 1)
+        *pooled, arrivals = self.pool.join([*sums, *for_anchors], [*rows, (arrivals, _INTAKE)])
+        targets = pushed(memory.targets, arrivals, target.shape[1])
+        anchors = coupling.anchors_after(memory.anchors, pooled[len(sums) :])
+        return pooled[: len(sums)], replace(memory, targets=targets, anchors=anchors)
 
 
-def _patience(domains: Domains) -> float:
-    """The power of the source's fit in the trust. Among few classes, a poor model fits well."""
-    predicted = domains.probabilities
-    return 4 if predicted is None else max(4, 200 / predicted.shape[1] ** 2)
-
-
-def _spread(rows: Tensor) -> Tensor:
-    """The mean squared distance of the rows from their mean."""
-    return (rows - rows.mean(0)).square_().sum() / len(rows)
-
-
-def _at_standard_distance(domains: Domains) -> Domains:
-    """Rescale to a mean squared distance of 5, for costs that do not normalise themselves."""
-    spread = sum((rows * rows).mean(0).sum() for rows in (domains.source, domains.target))
-    factor = (torch.as_tensor(spread) / 5).clamp_min(1e-30).rsqrt()
-    return replace(domains, source=domains.source * factor, target=domains.target * factor)
+def _row_plan(
+    batch: Domains,
+    source: Tensor,
+    target: Tensor,
+    strength: Tensor,
+    finite: Tensor,
+    residual: Tensor,
+) -> Plan | None:
+    """Share each anchor's part of the plan among this step's source rows that stand for it."""
+    source = source if batch.labelled is None else source[batch.labelled]
+    if not (len(source) and len(target) and finite):
+        return None
+    with full_precision(source.device):
+        matrix = (source / source.sum(0).clamp_min(TINY)) @ target.T
+    matrix.div_(matrix.sum().clamp_min(TINY)).mul_(strength)
+    return Plan(matrix, strength, True, streaming.ITERATIONS, residual)
