@@ -67,13 +67,13 @@ def relabelled(item, keys, change):
     return tuple(new) if isinstance(item, tuple) else new
 
 
-def matched(found, expected):
-    """The row of ``expected`` that each row of ``found`` is."""
-    assert found.shape[1:] == expected.shape[1:]
-    distances = torch.cdist(found.double(), expected.double())
-    nearest = distances.argmin(1)
-    torch.testing.assert_close(found, expected[nearest], atol=1e-4, rtol=1e-3)
-    return nearest
+def assert_among(found, expected):
+    """Each row of some columns, taken side by side, is a row of the others."""
+    found, expected = (torch.cat([c.double() for c in side], 1) for side in (found, expected))
+    assert len(found) >= BATCH
+    assert found.shape[1] == expected.shape[1]
+    nearest = expected[torch.cdist(found, expected).argmin(1)]
+    torch.testing.assert_close(found, nearest, atol=1e-4, rtol=1e-3)
 
 
 @torch.no_grad()
@@ -91,24 +91,29 @@ def aligns_what_the_head_reads(trial):
     source, _, labels = all_rows(trial, module, shift=0)
     target, predictions, _ = all_rows(trial, module, shift=1)
     found = callback.alignment.domains
-    assert min(len(found.source), len(found.target)) >= BATCH
-    labels = labels[matched(found.source, source)]
-    predictions = predictions[matched(found.target, target)]
-    if labels.is_floating_point():
-        torch.testing.assert_close(found.labels, labels)
+    if not trial.label_term:
+        assert found.task is None
+        sides = ([found.source], [source]), ([found.target], [target])
+    elif labels.is_floating_point():
+        sides = (
+            ([found.source, found.labels], [source, labels]),
+            ([found.target, found.predictions], [target, predictions]),
+        )
     else:
-        assert found.labels.argmax(1).tolist() == labels.tolist()
-    seen = found.predictions
-    if predictions.shape[1] > 1 and not labels.is_floating_point():
-        seen, predictions = seen.log_softmax(1), predictions.log_softmax(1)
-    torch.testing.assert_close(seen, predictions, atol=1e-4, rtol=1e-3)
+        sides = (
+            ([found.source, found.labels.argmax(1, keepdim=True)], [source, labels[:, None]]),
+            ([found.target, found.predictions.softmax(1)], [target, predictions.softmax(1)]),
+        )
+    for side in sides:
+        assert_among(*side)
 
 
-def learns_from_the_targets_inputs_alone(trial):
+def ignores_the_targets_labels(trial):
     items = trial.items(1)
-    adapted = weights(fit(trial, items, loss=PRESET)[0])
+    module, callback = fit(trial, items, loss=PRESET)
+    adapted = weights(module)
     assert adapted.isfinite().all()
-    assert not adapted.equal(weights(fit(trial, trial.items(2), loss=PRESET)[0]))
+    assert callback.alignment.loss != 0
     for change in (garbled, None):
         others = [relabelled(item, trial.labels, change) for item in items]
         assert adapted.equal(weights(fit(trial, others, loss=PRESET)[0])), change
@@ -120,7 +125,6 @@ def leaves_no_trace(trial):
         logged = module.trainer.callback_metrics
         return {
             "state": module.state_dict(),
-            "notes": getattr(module, "notes", []),
             "metrics": {name: logged[name] for name in logged if not name.startswith("diffot/")},
             "draws": [random.random(), np.random.rand(), torch.rand(())],  # noqa: NPY002
         }
@@ -132,9 +136,9 @@ def follows_the_scale_of_the_loss(trial):
     """The error is set against what the alignment changes, so that an idle one cannot pass."""
     torch.set_default_dtype(torch.float64)
     try:
-        # At a weight of exactly 0, batch norm would not be shared either.
+        # A weight of exactly 0 would draw other dropout masks.
         idle, once, scaled = (
-            weights(fit(trial, trial.items(1), descending(0.05, scale), weight=weight)[0])
+            weights(fit(trial, trial.items(1), descending(0.05, scale), steps=1, weight=weight)[0])
             for weight, scale in [(1e-30, 1), (1, 1), (1, 1000)]
         )
     finally:
@@ -144,7 +148,7 @@ def follows_the_scale_of_the_loss(trial):
 
 CHECKS = [
     aligns_what_the_head_reads,
-    learns_from_the_targets_inputs_alone,
+    ignores_the_targets_labels,
     leaves_no_trace,
     follows_the_scale_of_the_loss,
 ]

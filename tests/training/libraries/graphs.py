@@ -41,6 +41,21 @@ def whole_graphs(module, data):
     return *through(module.classifier.lins[1], module, data), data.y
 
 
+class GCN(Module):
+    """The introduction's network, whose last layer is a convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = GCNConv(6, 12), GCNConv(12, CLASSES)
+
+    def forward(self, data):
+        x = F.dropout(self.conv1(data.x, data.edge_index).relu(), training=self.training)
+        return F.log_softmax(self.conv2(x, data.edge_index), dim=1)
+
+    def training_step(self, data, batch_idx):
+        return F.nll_loss(self(data)[data.train_mask], data.y[data.train_mask])
+
+
 class Nodes(Module):
     def __init__(self):
         super().__init__()
@@ -72,5 +87,6 @@ TRIALS = {
     "gin": Trial(
         GIN, molecule, whole_graphs, ("y",), partial(DataLoader, batch_size=BATCH), bare=True
     ),
+    "gcn": one_graph(GCN, read=nodes_at("conv2")),
     "gcn with a linear head": one_graph(Nodes, read=nodes_at("classifier")),
 }

@@ -113,6 +113,15 @@ class Student(Module):
         return self.net(x)
 
 
+class FixMatch(Student):
+    def training_step(self, batch, batch_idx):
+        (x, y), (weak, strong) = batch["labelled"], batch["unlabelled"]
+        logits, weak, strong = self(torch.cat([x, weak, strong])).chunk(3)
+        confidence, guesses = weak.detach().softmax(1).max(1)
+        consistency = F.cross_entropy(strong, guesses, reduction="none") * (confidence > 0.4)
+        return F.cross_entropy(logits, y) + consistency.mean()
+
+
 class MeanTeacher(Student):
     def __init__(self):
         super().__init__()
@@ -131,6 +140,34 @@ class MeanTeacher(Student):
 def with_unlabelled(items):
     views = [(x + 0.1 * torch.randn(6), x + torch.randn(6)) for x, _ in items]
     return {"labelled": batches(items), "unlabelled": batches(views)}
+
+
+class Margin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(CLASSES, 10))
+
+    def forward(self, features, labels=None):
+        cosine = F.linear(F.normalize(features), F.normalize(self.weight))
+        if labels is None:
+            return 8 * cosine
+        widened = (cosine.clamp(-0.999, 0.999).acos() + 0.3).cos()
+        return 8 * torch.where(F.one_hot(labels, CLASSES).bool(), widened, cosine)
+
+
+class ArcFace(Module):
+    """The head needs the labels to give its logits, and the target has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = body(), Margin()
+
+    def forward(self, x, y=None):
+        return self.head(self.body(x), y)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        return F.cross_entropy(self(x, y), y)
 
 
 class TwoTasks(Module):
@@ -155,7 +192,9 @@ class TwoTasks(Module):
 TRIALS = {
     "hydra template": Trial(template, vector, reads("net.1"), source=Splits),
     "tabular": Trial(Tabular, record, records, ("target", "weight")),
+    "fixmatch": Trial(FixMatch, vector, reads("net.1"), source=with_unlabelled),
     "mean teacher": Trial(MeanTeacher, vector, reads("net.1"), source=with_unlabelled),
+    "arcface": Trial(ArcFace, vector, reads("head"), label_term=False),
     "two tasks": Trial(
         TwoTasks, lambda i, shift: (*vector(i, shift), torch.rand(())), reads("kind"), (1, 2)
     ),

@@ -37,6 +37,7 @@ class Trial:
     bare: bool = False
     source: Callable | None = None
     rows: int = ROWS
+    label_term: bool = True
 
     def items(self, shift):
         torch.manual_seed(shift)

@@ -4,7 +4,8 @@ import segmentation_models_pytorch as smp
 import timm
 import torch
 import torch.nn.functional as F
-from timm.loss import LabelSmoothingCrossEntropy
+from timm.data import Mixup
+from timm.loss import LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 from timm.utils import ModelEmaV3
 from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
@@ -30,6 +31,18 @@ class Timm(Module):
 
     def forward(self, x):
         return self.model(x)
+
+
+class Mixed(Timm):
+    def __init__(self):
+        super().__init__(drop_path_rate=0.1)
+        self.mixup = Mixup(0.8, 1.0, label_smoothing=0.1, num_classes=CLASSES)
+        self.criterion = SoftTargetCrossEntropy()
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        x, y = self.mixup(x, y) if self.training else (x, F.one_hot(y, CLASSES).to(x))
+        return self.criterion(self(x), y)
 
 
 class Averaged(Timm):
@@ -124,6 +137,18 @@ def street(index, shift):
     return picture, mask
 
 
+class Tagged(Streets):
+    """A U-Net with a second head, which classifies the whole image."""
+
+    def __init__(self):
+        super().__init__(aux_params={"classes": 2, "dropout": 0.2})
+
+    def training_step(self, batch, batch_idx):
+        x, mask, tag = batch
+        logits, tag_logits = self(x)
+        return self.dice(logits, mask) + 0.3 * F.cross_entropy(tag_logits, tag)
+
+
 def maps_of(head, stride=1):
     def read(module, batch):
         maps = through(module.get_submodule(head), module, batch[0])
@@ -152,9 +177,11 @@ class DeepLab(Module):
 
 U_NET = maps_of("model.segmentation_head.0")
 TRIALS = {
+    "timm mixup": Trial(Mixed, image, reads("model.fc")),
     "timm ema": Trial(Averaged, image, reads("model.head")),
     "timm features only": Trial(Pyramid, image, reads("fc"), bare=True),
     "binary u-net": Trial(Pets, pet, pet_pixels, ("mask",)),
     "multiclass u-net": Trial(Streets, street, U_NET),
+    "u-net with tags": Trial(Tagged, lambda i, shift: (*street(i, shift), i % 2), U_NET, (1, 2)),
     "deeplab": Trial(DeepLab, street, maps_of("model.classifier.4", 4)),
 }
