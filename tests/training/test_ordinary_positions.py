@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 
 from tests.training.kit import (
     aligning,
+    domains,
     loader,
+    mlp,
     trainer,
 )
 from tests.training.libraries.trial import pixels
@@ -74,6 +76,35 @@ def test_every_pixel_is_aligned_with_its_own_label(name):
 def dice(logits, mask):
     shares = logits.sigmoid()
     return 1 - (2 * (shares * mask).sum() + 1) / (shares.sum() + mask.sum() + 1)
+
+
+def test_a_mask_of_bytes_that_the_step_divides_by_255():
+    net, mask = segmenter(1), VALID[:, None]
+    source = loader(IMAGES, 255 * mask.byte())
+    found = aligned(net, lambda m, b: dice(m.net(b[0]), b[1] / 255), source, loader(TARGET_IMAGES))
+    assert_rows([found.source, found.labels], [pixels(net.body(IMAGES)), pixels(mask)])
+
+
+def test_cropped_logits_that_are_right_beyond_rounding():
+    def step(module, batch):
+        return F.cross_entropy(module.net(F.pad(batch[0], (0, 4, 0, 4)))[..., :8, :8], batch[1])
+
+    net, images = layers(nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1)), F.one_hot(MASKS).movedim(-1, 1)
+    for layer in net:
+        layer.weight.data = 10 * torch.eye(3).double()[..., None, None]
+    images = images + 0.01 * IMAGES
+    images[0, :, 0, 0] = 0.5  # one pixel in doubt, as a loss of exactly 0 skips the batch
+    found = aligned(net, step, loader(images, MASKS), loader(TARGET_IMAGES))
+    assert_rows([found.source, found.labels.argmax(1)], [pixels(net.body(images)), MASKS.flatten()])
+
+
+def test_a_sequence_with_as_many_steps_as_there_are_classes():
+    net, (source, _, target) = mlp(), domains((3, 5))
+    tags = source[..., :3].argmax(2)
+    step = lambda m, batch: F.cross_entropy(m.net(batch[0]).mT, batch[1])  # noqa: E731
+    found = aligned(net, step, loader(source, tags), loader(target))
+    source, target = source.flatten(0, 1), target.flatten(0, 1)
+    assert_classes(found, net.body(source), tags.flatten(), net.body(target), net(target))
 
 
 def test_an_empty_first_batch_does_not_set_the_scale_of_a_dice_loss():

@@ -41,6 +41,19 @@ def row_by_row(module, batch):
     )
 
 
+def in_chunks(module, batch):
+    return F.cross_entropy(torch.cat([module.net(x) for x in batch[0].split(5)]), batch[1])
+
+
+def class_by_class(module, batch):
+    logits, labels = module.net(batch[0]), batch[1]
+    return sum(F.cross_entropy(logits[labels == c], labels[labels == c]) for c in range(3))
+
+
+def hardest_rows(module, batch):
+    return F.cross_entropy(module.net(batch[0]), batch[1], reduction="none").topk(4).values.mean()
+
+
 def sorted_in_the_step(module, batch):
     order = batch[0][:, 0].argsort()
     return likelihood(module.net(batch[0][order]), batch[1][order])
@@ -58,18 +71,11 @@ def side_task_first(module, batch):
     return 0.05 * aside + F.cross_entropy(module.net.head(features), batch[1])
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        peeking(0),
-        peeking(1),
-        row_by_row,
-        sorted_in_the_step,
-        reads_a_metric,
-        side_task_first,
-    ],
-    ids=["peeks first", "peeks later", "by row", "sorted", "metric", "side task"],
-)
+STEPS = [row_by_row, in_chunks, class_by_class, hardest_rows, sorted_in_the_step]
+STEPS += [peeking(0), peeking(1), reads_a_metric, side_task_first]
+
+
+@pytest.mark.parametrize("step", STEPS)
 def test_every_row_is_aligned_with_its_own_label(step):
     net = mlp()
     spare = net.body[1]  # an identity, which runs none of its members
@@ -186,10 +192,11 @@ SECOND_INPUTS = {
 }
 
 
+@pytest.mark.parametrize("fields", [2, 3])
 @pytest.mark.parametrize("name", SECOND_INPUTS)
-def test_the_target_keeps_its_own_second_input(name):
+def test_the_target_keeps_its_own_second_input(name, fields):
     net, ours, theirs = mlp(1), XS[:, :1].abs(), XT[:, :1].abs()
-    source, target = loader(XS, ours, XS[:, 1:2]), loader(XT, theirs, XT[:, 1:2])
+    source, target = loader(XS, ours, XS[:, 1:2]), loader(*(XT, theirs, XT[:, 1:2])[:fields])
     found = aligned(net, lambda m, batch: SECOND_INPUTS[name](m, *batch), source, target)
     assert_rows([found.target], [net.body(XT * theirs)])
 
