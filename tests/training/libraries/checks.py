@@ -136,10 +136,11 @@ def follows_the_scale_of_the_loss(trial):
     """The error is set against what the alignment changes, so that an idle one cannot pass."""
     torch.set_default_dtype(torch.float64)
     try:
-        # A weight of exactly 0 would draw other dropout masks.
+        # A weight of exactly 0 would draw other dropout masks. Llama computes its norms in
+        # float32 whatever its weights are, and a power of 2 adds no rounding there.
         idle, once, scaled = (
             weights(fit(trial, trial.items(1), descending(0.05, scale), steps=1, weight=weight)[0])
-            for weight, scale in [(1e-30, 1), (1, 1), (1, 1000)]
+            for weight, scale in [(1e-30, 1), (1, 1), (1, 1024)]
         )
     finally:
         torch.set_default_dtype(torch.float32)
