@@ -8,6 +8,15 @@ from torch import nn
 
 from diffot_lightning import CrossEntropy, DiffusionOT
 from diffot_lightning.training.replay.positions import SAMPLE, Sampler
+from tests.training.dense import (
+    by_keywords,
+    rows,
+    segmenter,
+    tagged,
+    tagger_by_hand,
+    texts,
+    transformer,
+)
 from tests.training.kit import (
     Plain,
     aligning,
@@ -24,16 +33,6 @@ from tests.training.kit import (
 XS, YS, XT = domains((2, 4, 4), n=3, m=2)
 MASKS = (XS[:, 0] > 0).long() + (XS[:, 1] > 0.5)
 BCE = F.binary_cross_entropy_with_logits
-
-
-def segmenter(outputs=3, convolution=nn.Conv2d, stride=1):
-    torch.manual_seed(0)
-    layers = convolution(2, 4, 3, stride, 1), nn.Tanh(), convolution(4, outputs, 1)
-    return nn.Sequential(*layers).double()
-
-
-def rows(maps):
-    return maps.movedim(1, -1).flatten(0, -2)
 
 
 def dice(logits, masks):
@@ -59,6 +58,20 @@ def test_a_segmenter_equals_the_hand_written_loop(name):
         return loss(net(XS), MASKS) + alignment
 
     check(segmenter(), lambda m, b: loss(m.net(b[0]), b[1]), loader(XS, MASKS), loader(xt), total)
+
+
+def test_a_segmenters_batch_norm_takes_each_domain_by_itself():
+    net = segmenter()
+    net[1] = nn.BatchNorm2d(4).double()
+
+    def total(net):
+        source, target = net[:2](XS), net[:2](XT)
+        alignment = class_term(rows(source), MASKS.flatten(), rows(target), rows(net[2](target)))
+        return F.cross_entropy(net[2](source), MASKS) + alignment
+
+    check(
+        net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]), loader(XS, MASKS), loader(XT), total
+    )
 
 
 def test_volumes_with_ignored_voxels():
@@ -126,43 +139,6 @@ def test_a_sample_is_bounded_keeps_the_shares_and_holds_a_thin_class():
         assert counts[2] >= 3
         assert counts[1] / SAMPLE == pytest.approx(0.25, abs=0.06)
     assert sample.groups.unique().tolist() == [0, 1]
-
-
-def texts(count, length, padding=0, left=False, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    mask = torch.arange(length) < torch.randint(2, length + 1, (count, 1), generator=generator)
-    ids = torch.randint(1, 20, (count, length), generator=generator) * mask
-    batch = {"input_ids": ids, "attention_mask": mask.long()}
-    batch = {name: F.pad(value, (0, padding)) for name, value in batch.items()}
-    return {name: value.flip(1) if left else value for name, value in batch.items()}
-
-
-def transformer(kind):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
-    config = kind.config_class(intermediate_size=8, num_labels=3, pad_token_id=0, **sizes)
-    config.initializer_range = 0.5
-    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
-    return kind(config).double()
-
-
-def by_keywords(module, batch):
-    return module.net(**batch).loss
-
-
-def tagged(batch):
-    return batch | {"labels": (batch["input_ids"] % 3).where(batch["attention_mask"] > 0, -100)}
-
-
-def tagger_by_hand(net, sources, targets):
-    def tokens(batches):
-        return torch.cat([net.bert(**b)[0][b["attention_mask"] > 0] for b in batches])
-
-    labels = torch.cat([tagged(b)["labels"][b["attention_mask"] > 0] for b in sources])
-    own = sum(net(**tagged(batch)).loss for batch in sources) / len(sources)
-    return own + class_term(
-        tokens(sources), labels, tokens(targets), net.classifier(tokens(targets))
-    )
 
 
 @pytest.mark.parametrize("padding", [0, 2, 9])

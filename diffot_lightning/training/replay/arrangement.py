@@ -14,7 +14,7 @@ from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.hints import path_of
 from diffot_lightning.training.replay.isolation import isolated
 from diffot_lightning.training.replay.lineage import Visit
-from diffot_lightning.training.replay.norms import Norms, split
+from diffot_lightning.training.replay.norms import Norms, norms_in, split
 from diffot_lightning.training.replay.passes import Passes
 from diffot_lightning.training.replay.stage import Stage
 from diffot_lightning.training.replay.trace import Share
@@ -32,18 +32,23 @@ class Arrangement:
     """The calls of a followed run, up to the time ``end`` when its predictions were ready."""
 
     def __init__(
-        self, stage: Stage, seen: Evidence, forward: str, end: int, norms: list[nn.Module]
+        self, stage: Stage, seen: Evidence, wiring: Wiring, forward: str, end: int
     ) -> None:
-        self.stage, self.seen, self.forward, self.end, self.norms = stage, seen, forward, end, norms
+        self.stage, self.seen, self.wiring = stage, seen, wiring
+        self.forward, self.end, self.norms = forward, end, norms_in(stage.module)
         self.early = [visit for visit in seen.lineage.visits if visit.start < end]
         self.normed = [v for v in self.early if isinstance(v.module, _torch.BatchNorm)]
         self.checkpointed = [v.module for v in self.normed if v.in_checkpoint and v.module.training]
-        self.statistics: Any = "source" if forward == "auto" else forward
-        # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
-        if forward == "auto" and self.checkpointed:
-            self.statistics = "joint"
+        self.statistics: Any = self._best_statistics() if forward == "auto" else forward
 
-    def passes(self, wiring: Wiring, inputs_of: Callable[[nn.Module], Any]) -> Passes:
+    def _best_statistics(self) -> str:
+        # Over the pixels of whole images, statistics tell of the camera more than of the classes.
+        if self.wiring.sites[0].sampler is not None:
+            return "separate"
+        # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
+        return "joint" if self.checkpointed else "source"
+
+    def passes(self, inputs_of: Callable[[nn.Module], Any]) -> Passes:
         """How to run every later step. ``inputs_of`` gives the arguments of a module's call."""
         fitting = (
             visit.module
@@ -66,9 +71,9 @@ class Arrangement:
         others = [norm for norm in self.norms if norm not in layers]
         apart = self.statistics == "separate" or self.checkpointed
         norms = Norms(layers, others, self.statistics, "separate" if apart else "source")
-        rows = wiring.read(self.seen.lineage, self.seen.batch, self.seen.total, 0)
+        rows = self.wiring.read(self.seen.lineage, self.seen.batch, self.seen.total, 0)
         assert rows is not None
-        return Passes(self.stage, wiring, norms, self._entries(), junction, rows.emptied())
+        return Passes(self.stage, self.wiring, norms, self._entries(), junction, rows.emptied())
 
     def _entries(self) -> list[nn.Module]:
         """The layers with weights that the inputs reach first."""

@@ -102,8 +102,8 @@ class Probe:
             if traced or roles.labels:
                 break
         roles = replace(roles, stacked=_stacks_inputs(seen, wiring, roles))
-        arrangement = Arrangement(self.stage, seen, self.forward, end, self._norms)
-        passes = arrangement.passes(wiring, partial(self._inputs_of, step))
+        arrangement = Arrangement(self.stage, seen, wiring, self.forward, end)
+        passes = arrangement.passes(partial(self._inputs_of, step))
         return Findings(passes, roles, experiment)
 
     @contextmanager
