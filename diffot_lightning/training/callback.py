@@ -65,9 +65,9 @@ class DiffusionOT(Callback):
         The key or index of the source's labels in a batch, a function of the batch, or False for
         none. By default, whatever your loss is given.
     forward
-        What batch norm normalises by. ``"auto"``: the source batch's statistics, for both domains.
-        ``"joint"``: those of both together. ``"separate"``: each domain's own, as in the published
-        recipes.
+        What batch norm normalises by. ``"joint"``: both domains together. ``"separate"``: each
+        domain by itself, as in the published recipes. ``"auto"``: the source batch's statistics
+        for both domains, but separate where the predictions are by position.
     target_forward
         A function of ``(module, batch)`` that runs the network, to replace the replay where a step
         has effects outside the module. The batch has the structure of a source batch.

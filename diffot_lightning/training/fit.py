@@ -184,15 +184,18 @@ class Fit:
             if passes.wiring.measured is not None:  # a resumed run keeps the scale that it had
                 self.progress.scale = self.progress.scale or passes.wiring.measured
                 passes.wiring = replace(passes.wiring, measured=self.progress.scale)
-            if self._warming:
-                seed = self.progress.seed
-                targets = {n: next(self.supply.sample(n, seed, 1)) for n in self.settings.targets}
-            else:
-                targets = self._draw(passes).guests.targets
+            targets, _ = first.ranks.together(partial(self._first_targets, passes))
             first.try_targets(step, passes, targets, run)
             rank_zero_info(f"DiffusionOT aligns {passes.describe()}.")
             self.passes = passes
         return run if real else batch
+
+    def _first_targets(self, passes: Passes) -> dict[str, Any]:
+        """A batch of each target. In a warm-up, their streams must not move."""
+        if not self._warming:
+            return self._draw(passes).guests.targets
+        seed = self.progress.seed
+        return {name: next(self.supply.sample(name, seed, 1)) for name in self.settings.targets}
 
 
 def _bound(step: Any, arguments: tuple[Any, ...], batch: Any) -> Any:

@@ -69,7 +69,7 @@ def tensors(node: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     """Every tensor in a batch, with its path."""
     if isinstance(node, Tensor):
         yield path, node
-    elif not is_column(node):
+    elif node is not None and not is_column(node):
         for key, child in (children(node) or {}).items():
             yield from tensors(child, (*path, key))
 
@@ -154,7 +154,7 @@ def _lists_samples(node: Any) -> bool:
 def is_column(node: Any) -> bool:
     """Whether this is a list of plain values, as collated strings are."""
     plain = isinstance(node, list | tuple) and not hasattr(node, "_fields")
-    return plain and all(isinstance(item, PLAIN) for item in node)
+    return plain and all(issubclass(kind, PLAIN) for kind in set(map(type, node)))
 
 
 def describe(path: Path) -> str:

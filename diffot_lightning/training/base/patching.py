@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from inspect import getattr_static
 from types import MethodType
 from typing import Any
@@ -34,6 +34,11 @@ def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = before
 
 
+@cache
+def _own_forward(kind: Any) -> Any:
+    return getattr_static(kind, "forward")  # a script module's fails if it is read from the class
+
+
 def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
     """Route a module's ``forward`` through ``wrapper(module, forward, args, kwargs)``.
 
@@ -41,7 +46,7 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
     """
     forward = module.forward
 
-    @wraps(getattr_static(type(module), "forward"))
+    @wraps(_own_forward(type(module)))
     def routed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self is not module:  # a deep copy made meanwhile must run its own weights, unwatched
             return type(self).forward(self, *args, **kwargs)

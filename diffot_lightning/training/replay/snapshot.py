@@ -150,7 +150,9 @@ class Snapshot:
 
     def _object(self, node: Any) -> None:
         attributes = getattr(node, "__dict__", None)
-        if isinstance(attributes, dict) and not any(isinstance(v, _LIVE) for v in attributes.values()):
+        if isinstance(attributes, dict) and not any(
+            isinstance(v, _LIVE) for v in attributes.values()
+        ):
             self._dicts([attributes])
         self._named(node, [name for name in _slots(node.__class__) if hasattr(node, name)])
 

@@ -21,9 +21,6 @@ from diffot_lightning.training.replay.trace import pull
 from diffot_lightning.training.replay.user_loss import LossCall
 from diffot_lightning.training.replay.wiring import LossSite, Operand, Site, Tap
 
-#: A map with so few values is a mask, however it is coded: yes, no and perhaps unknown.
-_MASK_VALUES = 3
-
 
 @dataclass(frozen=True)
 class Supervision:
@@ -286,7 +283,12 @@ def _guessed_sites(seen: Evidence, visit: Visit, labels: Tensor) -> Iterator[Sit
 
 def _tasks(seen: Evidence, labels: Tensor, width: int, masks: bool = False) -> list[LabelLoss]:
     fitting = list(user_loss.tasks_that_fit(labels, width))
-    if masks and labels.shape[1:] == (width,) and variety(labels) <= _MASK_VALUES:
+    # A map with one value above 0 is a mask, however that is coded, and 255 may mark the unknown.
+    if (
+        masks
+        and labels.shape[1:] == (width,)
+        and variety(labels[(labels > 0) & (labels < 255)]) <= 1
+    ):
         fitting = [task for task in fitting if isinstance(task, CrossEntropy)]
         fitting.append(BinaryCrossEntropy())
     named = seen.hints.task

@@ -7,6 +7,7 @@ which way it pulls the predictions, and how hard.
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class LossCall:
     kwargs: dict[str, Any]
     value: Tensor | None = None
 
-    @property
+    @cached_property
     def options(self) -> dict[str, Any]:
         """Every argument by name. Compiled code passes on only those that the user wrote."""
         bound = _SIGNATURES[self.function].bind(*self.args, **self.kwargs)
@@ -63,7 +64,7 @@ class LossCall:
         options = self.options
         return options["input"], options["target"]
 
-    @property
+    @cached_property
     def task(self) -> LabelLoss:
         return LOSSES[self.function](self.options)
 
