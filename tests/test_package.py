@@ -33,12 +33,31 @@ def test_imports_run_one_way():
     assert ("solvers", "geometry") not in edges
 
 
+TRAINING = [
+    *("classifier", "callback", "validation", "fit", "first_step", "step", "settings"),
+    *("guard", "monitors", "progress", "replay", "loss", "target", "base"),
+]
+
+
+def test_imports_run_one_way_within_training():
+    edges = {
+        (path.relative_to(PACKAGE).parts[1].removesuffix(".py"), name.split(".")[2])
+        for path in (PACKAGE / "training").rglob("*.py")
+        for name in imported(path)
+        if name.startswith("diffot_lightning.training.")
+    }
+    edges = {edge for edge in edges if set(edge) <= set(TRAINING)}
+    assert ("step", "replay") in edges
+    assert [edge for edge in edges if TRAINING.index(edge[0]) > TRAINING.index(edge[1])] == []
+    assert not edges & {("replay", "target"), ("loss", "target"), ("loss", "base")}
+
+
 def test_the_public_names_need_no_optional_dependency():
     optional = ["mne", "pyriemann", "skada", "timm", "pytorch_lightning"]
     blocked = f"import sys; sys.modules.update(dict.fromkeys({optional}))"
     subprocess.run([sys.executable, "-c", f"{blocked}; from diffot_lightning import *"], check=True)
     # torchmetrics imports these where it finds them, so only the source can show that we do not.
-    core = [path for layer in LAYERS[4:] for path in (PACKAGE / layer).glob("*.py")]
+    core = [path for layer in LAYERS[4:] for path in (PACKAGE / layer).rglob("*.py")]
     packages = {name.split(".")[0] for path in core for name in imported(path)}
     assert "torch" in packages
     assert not packages & {"matplotlib", "torchvision", "pandas"}

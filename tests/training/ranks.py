@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from lightning.fabric import Fabric
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -15,7 +16,18 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from diffot_lightning import BalancedSampler, DiffusionOT
 from diffot_lightning.training.loss import gather
-from tests.training.kit import Plain, aligning, domains, exact_loss, loader, mlp, trainer, whole
+from tests.training.dense import DENSE, by_keywords, segmenter, tagged, texts, transformer
+from tests.training.kit import (
+    Plain,
+    aligning,
+    classify,
+    domains,
+    exact_loss,
+    loader,
+    mlp,
+    trainer,
+    whole,
+)
 
 XS, YS, XT = domains()
 MANY = domains(n=300, m=300)
@@ -118,6 +130,54 @@ def non_finite():
     return fitted(Plain(mlp()), aligning(DataLoader(Shards((5, 5), rows), 5)), halves()[0])
 
 
+def labelled():
+    source, target = halves()
+    callback = aligning(target, labelled_target=TensorDataset(XT[:1], YS[:1]))
+    return fitted(Plain(mlp()), callback, source)
+
+
+def segmentation():
+    xs, masks, xt = DENSE
+    source, target = loader(xs, masks, batch_size=1), loader(xt, batch_size=1)
+    return fitted(Plain(segmenter()), aligning(target), source)
+
+
+def tagging():
+    rank, net = dist.get_rank(), transformer(transformers.BertForTokenClassification)
+    source, target = whole(tagged(texts(3, 5 + rank, seed=rank))), Shards((5, 5))
+    target.parts = [[texts(2, 6 - 2 * r, padding=3, seed=7 + r)] for r in range(2)]
+    callback = aligning(DataLoader(target, batch_size=None))
+    return fitted(Plain(net, by_keywords), callback, source, **AS_GIVEN)
+
+
+def skipping():
+    """One rank skips its first batch and its last, by returning a loss of zero."""
+
+    def step(module, batch):
+        skips = dist.get_rank() == 1 and module.global_step != 1
+        return module.net(batch[0]).sum() * 0 if skips else classify(module, batch)
+
+    return fitted(Plain(mlp(), step), aligning(halves()[1]), alternate(6), max_steps=3, **AS_GIVEN)
+
+
+def failing_together():
+    """Only one rank's target lacks an input."""
+    target = Shards((5, 5))
+    target.parts = [[{"x": XT, "z": XT}], [{"x": XT}]]
+    module = Plain(
+        mlp(), lambda module, batch: classify(module, (batch["x"] + batch["z"], batch["y"]))
+    )
+    source, callback = (
+        whole({"x": XS, "z": XS.clone(), "y": YS}),
+        aligning(DataLoader(target, None)),
+    )
+    try:
+        fitted(module, callback, source, **AS_GIVEN)
+    except (RuntimeError, ValueError) as error:
+        return {"error": str(error)}
+    return {"error": ""}
+
+
 def groups():
     """With the limit lowered, the global batch is past it and each rank plans alone."""
     before, gather.MAX_PLAN_ROWS = gather.MAX_PLAN_ROWS, 8
@@ -206,7 +266,7 @@ def fabric():
 SCENARIOS = (
     *(ddp, static_graph, unused_parameters, batch_norm, accumulation, default_loss, uneven),
     *(unequal_shards, unsharded_iterable, non_finite, groups, scores, resumed, balanced),
-    *(collectives, fabric, fsdp2),
+    *(labelled, segmentation, tagging, skipping, collectives, fabric, fsdp2, failing_together),
 )
 
 if __name__ == "__main__":

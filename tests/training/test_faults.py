@@ -3,17 +3,31 @@
 import gc
 import pickle
 import weakref
+from copy import deepcopy
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from diffot_lightning import AlignmentLoss, DiffusionOT
 from diffot_lightning.training.monitors.health import AlignmentWarning
-from tests.training.kit import Plain, aligning, classify, domains, loader, mlp, trainer, whole
+from tests.training.kit import (
+    Plain,
+    aligning,
+    assert_same,
+    by_hand,
+    check,
+    classify,
+    domains,
+    loader,
+    mlp,
+    trainer,
+    whole,
+)
 
 XS, YS, XT = domains()
 SOURCE, TARGET = loader(XS, YS), loader(XT)
@@ -156,3 +170,42 @@ def test_memory_is_flat_over_thousands_of_steps():
     assert tensors < 60
     assert objects < 500
     assert batches <= 0
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_reaches_the_gradient_scaler(fused):
+    net, scaler = mlp().float(), torch.amp.GradScaler("cpu", 256.0)
+    net.body[0].weight.data.fill_(1)
+    module, before = Plain(net), deepcopy(net)
+    module.configure_optimizers = lambda: torch.optim.SGD(net.parameters(), 0.1, fused=fused)
+    net.body[2] = nn.Softplus()
+    overflowing = loader(torch.full((10, 5), 6e4))
+    fit = trainer(DiffusionOT(overflowing), plugins=MixedPrecision("16-mixed", "cpu", scaler))
+    with pytest.warns(AlignmentWarning, match="not finite"):
+        fit.fit(module, loader(XS.float(), YS))
+    assert scaler.get_scale() == 64
+    assert_same(net, before, atol=0)
+
+
+def test_nan_made_inside_the_network_reaches_no_weight_and_no_statistic():
+    class Root(nn.Module):
+        def forward(self, x):
+            return (x + 9).sqrt()
+
+    net = mlp(norm=True)
+    net.body.insert(1, Root())
+    fit, before = trainer(aligning(loader(XT * 100), forward="joint")), deepcopy(net)
+    with pytest.warns(AlignmentWarning, match="not finite"):
+        fit.fit(Plain(net), SOURCE)
+    torch.testing.assert_close([*net.parameters()], [*before.parameters()])
+    assert not net.body[2].running_mean.any()
+
+
+def test_a_network_that_fills_in_missing_values_still_sees_them():
+    class Imputing(nn.Module):
+        def forward(self, x):
+            return x.nan_to_num(7)
+
+    net, target = mlp(), XT.where(XT > 0, torch.nan)
+    net.body.insert(0, Imputing())
+    check(net, classify, SOURCE, loader(target), lambda net: by_hand(net, XS, YS, target))

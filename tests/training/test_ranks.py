@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from diffot_lightning import DiffusionOT
+from tests.training.dense import DENSE, rows, segmenter, tagger_by_hand, texts, transformer
 from tests.training.kit import (
     Plain,
     aligning,
@@ -164,3 +166,43 @@ def test_the_sampler_balances_the_global_batch_with_default_flags(ranks):
 def test_a_step_adds_one_collective(ranks):
     without, with_callback = ranks("collectives")[0]
     assert with_callback - without == 1
+
+
+def test_one_labelled_row_serves_every_rank(ranks):
+    def total(net):
+        return one_process(net) + F.cross_entropy(net(XT[:1]), YS[:1]) / 7
+
+    assert_weights(ranks("labelled"), descend(mlp(), total))
+
+
+def test_a_segmenter_with_one_image_on_each_rank(ranks):
+    xs, masks, xt = DENSE
+
+    def total(net):
+        features = rows(net[:2](xs)), rows(net[:2](xt))
+        alignment = class_term(features[0], masks.flatten(), features[1], rows(net(xt)))
+        return F.cross_entropy(net(xs), masks) + alignment
+
+    assert_weights(ranks("segmentation"), descend(segmenter(), total))
+
+
+def test_a_token_classifier_whose_ranks_hold_texts_of_other_lengths(ranks):
+    sources = [texts(3, 5 + rank, seed=rank) for rank in range(2)]
+    targets = [texts(2, 6 - 2 * rank, seed=7 + rank) for rank in range(2)]
+    net = transformer(transformers.BertForTokenClassification)
+    assert_weights(ranks("tagging"), descend(net, lambda n: tagger_by_hand(n, sources, targets)))
+
+
+def test_a_rank_that_skips_its_batch_keeps_the_others_from_waiting(ranks):
+    def own(net):
+        return F.cross_entropy(net(XS[::2]), YS[::2]) / 2
+
+    net = descend(descend(mlp(), own, 1), one_process, 1)
+    net = descend(
+        net, lambda n: own(n) + class_term(n.body(XS[::2]), YS[::2], n.body(XT), n(XT)), 1
+    )
+    assert_weights(ranks("skipping"), net)
+
+
+def test_a_check_that_fails_on_one_rank_fails_on_all(ranks):
+    assert all("reads batch['z']" in result["error"] for result in ranks("failing_together"))

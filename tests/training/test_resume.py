@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,3 +113,19 @@ def test_state_of_version_one_loads_and_a_later_version_is_refused():
     assert found["targets"] == {"": {"passes": 2, "offset": 10, "memory": None}}
     with pytest.raises(ValueError, match="Upgrade"):
         callback.load_state_dict(state | {"version": 3})
+
+
+def test_a_checkpoint_that_release_0_2_0_wrote_resumes():
+    """Three steps of the default loss on ``mlp()``, with ten target rows in batches of four."""
+    path, (xs, ys, xt) = Path(__file__).parent / "fixtures/release_0_2_0.pth", domains()
+    stored, callback = torch.load(path), DiffusionOT(loader(xt, batch_size=4))
+    assert stored["callbacks"]["DiffusionOT"]["version"] == 1
+    trainer(callback, max_steps=4).fit(module := Plain(mlp()), loader(xs, ys), ckpt_path=path)
+    state = callback.state_dict()
+    assert (state["steps"], state["targets"][""]["passes"], state["targets"][""]["offset"]) == (
+        4,
+        1,
+        8,
+    )
+    (resumed := Plain(mlp())).load_state_dict(stored["state_dict"])
+    assert_same(module.net, descend(resumed.net, lambda n: F.cross_entropy(n(xs), ys), 1), 0.01)

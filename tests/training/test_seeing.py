@@ -1,6 +1,7 @@
 """Label-free scores, warnings and plots."""
 
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from diffot_lightning import AlignmentLoss, DiffusionOT, plots
 from diffot_lightning.replication.speed_step import simulated_batch
 from diffot_lightning.training.monitors.health import AlignmentWarning, Health
 from diffot_lightning.training.monitors.scores import target_scores
-from tests.training.kit import Plain, aligning, assert_same, domains, loader, mlp, trainer
+from tests.training.kit import Plain, aligning, assert_same, classify, domains, loader, mlp, trainer
 
 XS, YS, XT = domains(m=40)
 SOURCE, TARGET = loader(XS, YS), loader(XT, batch_size=10)
@@ -115,3 +116,34 @@ def test_plots_reach_tensorboard_on_request(tmp_path):
     assert [image.step for image in events.Images("diffot/plan")] == [2, 4]
     with pytest.raises(ValueError, match="TensorBoardLogger"):
         trainer(*callbacks).fit(Plain(mlp()), SOURCE)
+
+
+def test_validate_logs_the_scores_that_a_fit_does():
+    module, fit = Plain(mlp(norm=True)), trainer(aligning(TARGET))
+    fit.fit(module, SOURCE, SOURCE)
+    expected = {name: float(v) for name, v in fit.callback_metrics.items() if "target_" in name}
+    before = deepcopy(module)
+    (found,) = trainer(aligning(TARGET)).validate(module, SOURCE, verbose=False)
+    assert len(expected) == 3
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    assert_same(module, before, atol=0)
+
+
+def test_validate_survives_a_batch_that_the_training_step_cannot_take():
+    module = Plain(mlp())
+    module.validation_step = lambda batch, *_: module.log("rows", float(len(batch[0])))
+    with pytest.warns(UserWarning, match="no target scores"):
+        assert trainer(aligning(TARGET)).validate(module, TARGET, verbose=False) == [{"rows": 10}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "step", "reason"),
+    [
+        ({"warmup": 9}, classify, "within warmup=9"),
+        ({}, lambda module, batch: 0 * classify(module, batch), "a loss of zero"),
+        ({}, classify, "until the model fits the source"),
+    ],
+)
+def test_a_run_that_never_engaged_says_why(arguments, step, reason):
+    with pytest.warns(AlignmentWarning, match=f"never engaged.*{reason}"):
+        trainer(DiffusionOT(TARGET, **arguments)).fit(Plain(mlp(), step), SOURCE)
