@@ -8,6 +8,7 @@ parts:
       - file: guide/trainer
       - file: guide/targets
       - file: guide/labels
+      - file: guide/dense
       - file: guide/gpus
       - file: guide/two_stage
       - file: guide/support
@@ -30,6 +31,7 @@ parts:
       - file: chapters/defaults
       - file: chapters/selection
       - file: chapters/labelling
+      - file: chapters/segmentation
       - file: chapters/estimator_defaults
       - file: chapters/scale
   - caption: Reference
