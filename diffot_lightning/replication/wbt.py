@@ -153,7 +153,8 @@ def accuracies(task: str, runs: pd.DataFrame) -> pd.DataFrame:
         rows[target] = {
             METHODS[method]: f"{np.mean(scores):.2f} ± {np.std(scores):.2f}"
             for method in METHODS
-            if (scores := per_seed(runs, by="fold", method=method, target=target))
+            if len(scores := per_seed(runs, by="fold", method=method, target=target))
+            == len(wbt_data.FOLDS)
         }
         if task in TABLE_1:
             rows[target]["WBT (quoted)"] = f"{row.mean:.2f} ± {row.sd:.2f}"
@@ -167,11 +168,23 @@ def table_1() -> pd.DataFrame:
     )
 
 
+def first_fold(task: str) -> pd.DataFrame:
+    """The recorded accuracies with the first fold left out, for methods that ran only there."""
+    runs = results.recorded(study_name(task))
+    if runs.empty:
+        return runs
+    first = runs[runs["fold"] == wbt_data.FOLDS[0]]
+    return first.pivot_table("accuracy", "target", "method", sort=False).rename(columns=METHODS)
+
+
 def wasserstein_table() -> pd.DataFrame:
     """Theorem 1's term in each recorded task, before transport and after it."""
     columns = METHODS | {"source-only": "Before transport"}
     tables = {
-        task: runs.pivot_table("w1", "target", "method", sort=False).rename(columns=columns)
+        task: runs.groupby(["target", "method"])
+        .filter(lambda folds: len(folds) == len(wbt_data.FOLDS))
+        .pivot_table("w1", "target", "method", sort=False)
+        .rename(columns=columns)
         for task in TABLE_1
         if not (runs := results.recorded(study_name(task))).empty
     }
