@@ -203,7 +203,7 @@ class AlignmentLoss(nn.Module):
 
     def _coupling(self, batch: Domains) -> Coupling:
         parts = batch, self.recipe, self.cost, self.solver
-        probabilities = batch.task and batch.task.probabilities(batch.predictions.detach())
+        probabilities = batch.detach().probabilities
         if probabilities is not None:
             return ByClass(*parts, probabilities, self._shares_like(probabilities))
         if self.class_shares is not None:
@@ -269,7 +269,7 @@ class AlignmentLoss(nn.Module):
 
 def _checked_shares(shares: Any) -> Shares:
     if shares is None or (isinstance(shares, str) and shares == "source"):
-        return shares
+        return None if shares is None else "source"
     values = np.asarray(shares.tolist() if isinstance(shares, Tensor) else shares)
     if values.dtype.kind not in "biuf" or values.ndim != 1:
         problem = "is no list of numbers"

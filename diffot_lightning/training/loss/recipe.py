@@ -20,7 +20,7 @@ class Recipe:
     doubt: float = 1.0
     #: The divergence from the source's shares, over the log of the number of classes, past which
     #: the target's predictions say that its shares are different.
-    skew: float = 0.12
+    skew: float = 0.17
     #: The distance between the domains, over the target's spread, past which they are not believed.
     misfit: float = 0.25
     #: Steps over which the source's fit is averaged, and its power in the loss's strength.

@@ -8,6 +8,7 @@ and no shape depends on a value.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,8 @@ class Relative:
         labels = sums.labels * (strength / counts.target_rows.clamp_min(1)).mul_(of_labels)
 
         finite, own, residual = ~spoilt, batch.detach(), pairing.residual
-        metrics = dict(zip(METRICS, (strength, 1, streaming.ITERATIONS, residual), strict=True))
+        values: list[Any] = [strength, 1, streaming.ITERATIONS, residual]
+        metrics = dict(zip(METRICS, values, strict=True))
         plan = partial(_row_plan, own, places[0], pairing.plan, strength, finite, residual)
         terms, ranks = (features.detach(), labels.detach()), self.pool.ranks
         return Alignment(features + labels, *terms, ranks, finite, after, metrics, own, plan)
@@ -113,9 +115,8 @@ class Relative:
         self.pool.check_widths([width, guess, notes], like.device)
         widths = [matrix.shape[1] for matrix in batch.matrices]
         if isinstance(recent, Domains) and [m.shape[1] for m in recent.matrices] == widths:
-            coupling = self.couple(
-                Domains(*(m.to(like) for m in recent.matrices), None, batch.task)
-            )
+            older = recent.holding(*(matrix.to(like) for matrix in recent.matrices))
+            coupling = self.couple(replace(older, task=batch.task))
         empty = Memory(*(like.new_zeros(shape) for shape in shapes))
         votes = as_votes(coupling.guesses(None, coupling.batch.target.detach()))
         (spoilt,), memory = self._pooled([spoilt.to(like)], coupling, empty, votes)
