@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffot_lightning import AlignmentLoss
-from diffot_lightning.replication.speed_step import clock, step
+from diffot_lightning.replication.speed_step import busy, step
 from diffot_lightning.training.loss.gather import Pool
 from diffot_lightning.training.loss.memory import stored
 
@@ -33,9 +33,9 @@ def time_default(ranks: int, rows: int, width: int, classes: int) -> dict[str, A
         for _ in range(_SETTLING + _ROUNDS):
             source, target = torch.randn(2, rows, width).requires_grad_()
             own, logits = torch.randn(2, rows, classes).requires_grad_()
-            batch, start = (source, torch.randint(classes, (rows,)), target, logits), clock("cpu")
+            batch, start = (source, torch.randint(classes, (rows,)), target, logits), busy("cpu")
             step(lambda *batch, own=own: loss(*batch, source_logits=own), batch)
-            times.append(clock("cpu") - start)
+            times.append(busy("cpu") - start)
         memory = stored(loss.align(*batch).recent)
     torch.set_num_threads(threads)
     return {

@@ -89,6 +89,12 @@ def clock(device: str) -> float:
     return 1000 * time.perf_counter()
 
 
+def busy(device: str) -> float:
+    """The same, but on one CPU thread the processor time, which other jobs do not swell."""
+    alone = device == "cpu" and torch.get_num_threads() == 1
+    return 1000 * time.process_time() if alone else clock(device)
+
+
 def time_steps(
     rows: int, width: int, threads: int, rounds: int, contenders: Sequence[str], device: str
 ) -> list[dict[str, Any]]:
@@ -107,9 +113,9 @@ def time_steps(
                 if lap == 0 or rows <= 500:  # a small step is slower for the cache left cold
                     step(loss, sample if rows <= 2000 else simulated_batch(500, width, 0, device))
                 for seed in range(lap, rounds, 3):
-                    batch, start = simulated_batch(rows, width, seed, device), clock(device)
+                    batch, start = simulated_batch(rows, width, seed, device), busy(device)
                     results[name, seed] = step(loss, batch)
-                    times[name].append(clock(device) - start)
+                    times[name].append(busy(device) - start)
     torch.set_num_threads(before)
 
     table = [{"contender": name, "ms": round(median(times[name]), 2)} for name in contenders]
