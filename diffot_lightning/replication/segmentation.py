@@ -90,7 +90,8 @@ class _Meter(Callback):
         self.profiler.__exit__(None, None, None)
 
     def figures(self) -> dict[str, float]:
-        events = (e for e in self.profiler.kineto_results.events() if e.name() == "[memory]")  # type: ignore[union-attr]
+        recorded: Any = self.profiler.kineto_results
+        events = (event for event in recorded.events() if event.name() == "[memory]")
         sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
         seconds = torch.tensor(self.starts, dtype=torch.float64).diff()[1:].median()
         return {

@@ -58,7 +58,7 @@ class Segmenter(LightningModule):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(memory_format=torch.channels_last)
 
     def training_step(self, batch: Any) -> Tensor:
         images, classes = batch

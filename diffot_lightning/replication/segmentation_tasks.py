@@ -68,7 +68,7 @@ def _retinas(path: Path, camera: str) -> Domain:
         own = stored["domain"] == camera
         pixels, vessels, view, names = (stored[key][own] for key in ("X", "y", "fov", "image"))
     numbers = np.array([int("".join(filter(str.isdigit, name))[:2]) for name in names])
-    trains = numbers > 20 if camera == "drive" else numbers <= 7
+    trains = torch.from_numpy(numbers > 20 if camera == "drive" else numbers <= 7)
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     classes = torch.from_numpy(np.where(view, vessels, IGNORED)).long()
     return Domain(*(Images(images[rows], classes[rows]) for rows in (trains, ~trains)))

@@ -67,7 +67,7 @@ class DiffusionOT(Callback):
     forward
         What batch norm normalises by. ``"joint"``: both domains together. ``"separate"``: each
         domain by itself, as in the published recipes. ``"auto"``: the source batch's statistics
-        for both domains, but separate where the predictions are by position.
+        for both domains or, where the predictions are by position, each domain's own.
     target_forward
         A function of ``(module, batch)`` that runs the network, to replace the replay where a step
         has effects outside the module. The batch has the structure of a source batch.

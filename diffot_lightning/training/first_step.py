@@ -14,7 +14,7 @@ from diffot_lightning.training.base.fields import equal
 from diffot_lightning.training.monitors import checks
 from diffot_lightning.training.replay.hints import Hints, resolve
 from diffot_lightning.training.replay.passes import Passes, Run
-from diffot_lightning.training.replay.probe import Findings, Probe
+from diffot_lightning.training.replay.probing.probe import Findings, Probe
 from diffot_lightning.training.replay.stage import Stage, Step
 from diffot_lightning.training.settings import Settings
 from diffot_lightning.training.target.ranks import Ranks

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from diffot_lightning.training.loss.memory import Memory, restored, stored
+from diffot_lightning.training.loss.memory import Recent, restored, stored
 from diffot_lightning.training.target.stream import Position
 
 VERSION = 2
@@ -16,7 +16,7 @@ class TargetProgress:
     """One target's place in its stream, and what the loss remembers of it."""
 
     position: Position = field(default_factory=Position)
-    memory: Memory | None = None
+    memory: Recent | None = None
 
 
 @dataclass

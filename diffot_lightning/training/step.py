@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from diffot_lightning.training.loss import Alignment, AlignmentLoss
 from diffot_lightning.training.progress import Progress
 from diffot_lightning.training.replay.passes import Guests, Passes, Reading, Readings
@@ -59,7 +61,8 @@ def aligned_step(
 
     source, labelled, alignments = readings.source, readings.labelled, {}
     total: Any = source.loss
-    known = labelled and (labelled.rows.features, labelled.rows.labels, labelled.rows.predictions)
+    few = None if labelled is None else labelled.rows
+    known = None if few is None else (few.features, few.labels, few.predictions)
     for name, target in readings.targets.items():
         alignment = losses[name].align(
             source.rows.features,
@@ -73,14 +76,19 @@ def aligned_step(
         )
         # The default loss is in the units of the task's. A published one has its own weights.
         scale = source.scale if losses[name].relative else 1.0
-        total = total + alignment.loss * (scale * weight / len(losses))
+        total = _plus(total, alignment.loss, scale * weight / len(losses))
         alignments[name] = alignment.detach()
     if labelled is not None and labelled.loss is not None:
-        total = total + labelled.loss * (_share(labelled, source, passes) * weight)
+        total = _plus(total, labelled.loss, _share(labelled, source, passes) * weight)
 
     if weight:
         output = {**output, "loss": total} if isinstance(output, Mapping) else total
     return Outcome(output, readings, alignments)
+
+
+def _plus(total: Tensor, term: Tensor, factor: Tensor | float) -> Tensor:
+    """``total + factor * term``, in one launch where the factor is a number."""
+    return total + factor * term if isinstance(factor, Tensor) else total.add(term, alpha=factor)
 
 
 def _share(labelled: Reading, source: Reading, passes: Passes) -> Any:

@@ -20,8 +20,10 @@ from tests.training.dense import (
 from tests.training.kit import (
     Plain,
     aligning,
+    assert_same,
     check,
     class_term,
+    descend,
     domains,
     loader,
     pairs,
@@ -60,18 +62,23 @@ def test_a_segmenter_equals_the_hand_written_loop(name):
     check(segmenter(), lambda m, b: loss(m.net(b[0]), b[1]), loader(XS, MASKS), loader(xt), total)
 
 
-def test_a_segmenters_batch_norm_takes_each_domain_by_itself():
-    net = segmenter()
+@pytest.mark.parametrize("xt", [XT, XT[..., :3]], ids=["one call", "two"])
+def test_a_segmenters_batch_norm_takes_each_domain_by_itself_and_keeps_the_targets(xt):
+    net, steps = segmenter(), iter([0.1, 0.0])
     net[1] = nn.BatchNorm2d(4).double()
 
     def total(net):
-        source, target = net[:2](XS), net[:2](XT)
+        net[1].momentum = next(steps)  # the first step is the user's own, as it is being watched
+        source, net[1].momentum = net[:2](XS), 0.1
+        target = net[:2](xt)
         alignment = class_term(rows(source), MASKS.flatten(), rows(target), rows(net[2](target)))
         return F.cross_entropy(net[2](source), MASKS) + alignment
 
-    check(
-        net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]), loader(XS, MASKS), loader(XT), total
-    )
+    expected = descend(net, total)
+    module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
+    trainer(aligning(loader(xt))).fit(module, loader(XS, MASKS))
+    expected[1].num_batches_tracked = net[1].num_batches_tracked
+    assert_same(net, expected)
 
 
 def test_volumes_with_ignored_voxels():

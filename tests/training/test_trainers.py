@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import ExitStack
 
 import lightning.pytorch as pl
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
@@ -19,6 +20,7 @@ from torch.utils.data import TensorDataset
 from torchmetrics import MeanMetric
 
 from diffot_lightning import AlignmentLoss, DiffusionOT, solvers
+from tests.reads import as_on_a_device
 from tests.training.kit import (
     Plain,
     aligning,
@@ -386,3 +388,26 @@ def test_manual_optimisation_uses_the_loss_and_refuses_the_callback():
     assert_same(module.net, descend(mlp(), total))
     with pytest.raises(ValueError, match="AlignmentLoss"):
         trainer(aligning(TARGET)).fit(Manual(), SOURCE)
+
+
+@pytest.mark.parametrize(("loss", "most"), [(None, 0), ("diffusion-uot/digits", 2)])
+def test_a_whole_step_waits_for_the_device_no_more_than_its_solver_must(loss, most):
+    def waits_in_the_last_step(*callbacks):
+        counts, watching = [], ExitStack()
+
+        def start(fit, *_):
+            counts.append(watching.enter_context(as_on_a_device()) if fit.global_step == 5 else [])
+
+        watch = LambdaCallback(
+            on_train_batch_start=start, on_train_batch_end=lambda *_: watching.close()
+        )
+        source, module = loader(XS.float(), YS), Plain(mlp(norm=True).float())
+        trainer(*callbacks, watch, max_steps=6).fit(module, source)
+        return sum(name != "tensor" for name in counts[-1])  # the logs make some on the host
+
+    added = (
+        waits_in_the_last_step(DiffusionOT(domains(m=120)[2].float(), loss=loss))
+        - waits_in_the_last_step()
+    )
+    assert (added > 0) == (most > 0)
+    assert added <= most

@@ -200,6 +200,19 @@ def test_only_the_rows_that_the_loss_is_given_take_part(rows):
     check(mlp(), step, SOURCE, TARGET, lambda net: by_hand(net, XS[rows], YS[rows], XT))
 
 
+def test_a_mask_that_first_keeps_every_row_may_later_drop_some():
+    def step(module, batch):
+        known = batch[1] >= 0
+        return CE(module.net(batch[0])[known], batch[1][known])
+
+    known = torch.arange(12) % 3 != torch.arange(12) // 4
+    source = loader(XS.repeat(2, 1), torch.cat([YS, YS.where(known, -1)]), batch_size=12)
+    expected = descend(mlp(), lambda net: by_hand(net, XS, YS, XT), 1)
+    expected = descend(expected, lambda net: by_hand(net, XS[known], YS[known], XT), 1)
+    trainer(aligning(TARGET)).fit(module := Plain(mlp(), step), source)
+    assert_same(module.net, expected)
+
+
 @pytest.mark.parametrize("joined", [False, True])
 def test_every_row_of_several_source_loaders_takes_part(joined):
     def own(net, parts):

@@ -44,9 +44,10 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
 
     Unlike a hook, this also sees ``module.forward(x)`` called directly, and can skip the call.
     """
+    kind: Any = type(module)
     forward = module.forward
 
-    @wraps(_own_forward(type(module)))
+    @wraps(_own_forward(kind))
     def routed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self is not module:  # a deep copy made meanwhile must run its own weights, unwatched
             return type(self).forward(self, *args, **kwargs)

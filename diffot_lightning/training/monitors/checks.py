@@ -4,7 +4,7 @@ from torch import Tensor
 
 from diffot_lightning.training.replay.passes import Readings
 from diffot_lightning.training.replay.positions import Rows
-from diffot_lightning.training.replay.probe import Findings
+from diffot_lightning.training.replay.probing.probe import Findings
 
 
 def check_inputs_matter(found: Findings) -> None:

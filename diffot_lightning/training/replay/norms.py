@@ -60,8 +60,7 @@ def split(norms: Iterable[nn.Module], shares: list[Share], tracked: bool = True)
     def each(norm: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if not shares:
             return forward(*args, **kwargs)
-        rows = len(args[0]) // shares[0].total
-        parts = args[0].split([rows * (share.stop - share.start) for share in shares])
+        parts = _parted(args[0], shares)
         return torch.cat(
             [_by_itself(norm, forward, (p, *args[1:]), kwargs, tracked) for p in parts]
         )
@@ -79,7 +78,8 @@ class Norms:
     layers: list[nn.Module]
     #: The module's other batch norms, which only the source may change.
     others: list[nn.Module]
-    statistics: Literal["source", "joint", "separate"]
+    #: "target" is "separate" with running statistics that only the target updates.
+    statistics: Literal["source", "joint", "separate", "target"]
     #: Whose a batch takes that was not joined to the source's.
     unjoined: Literal["source", "separate"]
 
@@ -101,6 +101,9 @@ class Norms:
             apart += self.active
         if self.statistics == "source":
             trace.batch_norm = partial(_by_the_first_batch, shares)
+        if self.statistics == "target":
+            kept = [norm.running_mean for norm in self.active]
+            trace.batch_norm = partial(_tracking_the_target, shares, kept)
         with split([] if self.statistics == "joint" else apart, shares):
             yield
 
@@ -125,6 +128,21 @@ def _by_the_first_batch(shares: list[Share], args: Any, kwargs: Any) -> Tensor:
     if not shares or not call["training"] or call["running_mean"] is None:
         return F.batch_norm(*args, **kwargs)
     return normalised_by_first(len(call["input"]) * shares[0].stop // shares[0].total, call)
+
+
+def _tracking_the_target(shares: list[Share], kept: list[Any], args: Any, kwargs: Any) -> Tensor:
+    call = options_of(args, kwargs)
+    if not any(call["running_mean"] is mean for mean in kept):
+        return F.batch_norm(*args, **kwargs)
+    source, *others = _parted(call["input"], shares) if shares else [call["input"]]
+    parts = [F.batch_norm(**call | {"input": source, "running_mean": None, "running_var": None})]
+    parts += [F.batch_norm(**call | {"input": other}) for other in others]
+    return torch.cat(parts) if others else parts[0]
+
+
+def _parted(joined: Tensor, shares: list[Share]) -> tuple[Tensor, ...]:
+    rows = len(joined) // shares[0].total
+    return joined.split([rows * (share.stop - share.start) for share in shares])
 
 
 def _by_the_source(

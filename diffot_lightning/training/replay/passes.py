@@ -144,8 +144,8 @@ class Passes:
             name = path_of(self.stage.module, self.junction) or "forward"
             parts.append(f"both domains share one call of {name!r}")
         if self.norms.active:
-            whose = {"source": "the source's", "joint": "joint", "separate": "each domain's own"}
-            parts.append(f"batch norm uses {whose[self.norms.statistics]} statistics")
+            whose = {"source": "the source's", "joint": "joint"}.get(self.norms.statistics)
+            parts.append(f"batch norm uses {whose or 'separate'} statistics")
         return "; ".join(parts)
 
     def _run_source(
@@ -155,8 +155,8 @@ class Passes:
         with ExitStack() as stack:
             if self.wiring.differentiates:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.norms.for_source(trace, junction.shares if junction else []))
             if junction is not None:
-                stack.enter_context(self.norms.for_source(trace, junction.shares))
                 stack.enter_context(screen.applied(junction.shares))
                 stack.enter_context(junction.joining())
             with trace.watching([*self.wiring.watched, *self.norms.watched]):

@@ -106,6 +106,9 @@ class Snapshot:
     def _enter(self, containers: Iterable[Any]) -> None:
         self._next += chain.from_iterable(items for items in containers if len(items) <= LONGEST)
 
+    def _tensors(self, nodes: list[Tensor]) -> None:
+        self.tensors += nodes
+
     def _dicts(self, nodes: list[dict[Any, Any]]) -> None:
         self._live += nodes
         self._enter(map(dict.values, filter(None, nodes)))
@@ -189,7 +192,7 @@ def _each(take: Callable[[Snapshot, Any], Any]) -> Taker:
 
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _BY_BASE: dict[Any, Taker] = {
-    Tensor: lambda snapshot, nodes: snapshot.tensors.extend(nodes),
+    Tensor: Snapshot._tensors,
     dict: Snapshot._dicts,
     (list, deque, set, bytearray): _each(Snapshot._collection),
     (tuple, frozenset): Snapshot._enter,

@@ -45,7 +45,8 @@ def normalised_by_first(rows: int, call: dict[str, Any]) -> Tensor:
     weight = torch.ones_like(mean) if call["weight"] is None else call["weight"]
     bias = torch.zeros_like(mean) if call["bias"] is None else call["bias"]
     linked: Any = _ThroughStatistics.apply(values, weight, bias, mean, variance, rows, call["eps"])
-    return F.batch_norm(linked[0], mean, variance, *linked[1:], False, 0.0, call["eps"])
+    values, weight, bias = linked
+    return F.batch_norm(values, mean, variance, weight, bias, False, 0.0, call["eps"])
 
 
 def _moments(values: Tensor) -> tuple[Tensor, Tensor]:

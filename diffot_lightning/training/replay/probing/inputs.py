@@ -23,7 +23,7 @@ from diffot_lightning.training.base.fields import (
     shape_of,
     variety,
 )
-from diffot_lightning.training.replay.evidence import describes
+from diffot_lightning.training.replay.probing.evidence import describes
 
 #: A change counts if it is this many times the change between two runs on the same batch, which
 #: a GPU's unordered sums leave.

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from diffot_lightning._tensors import at_least_float32
 from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, CrossEntropy, LabelLoss
+from diffot_lightning.training.replay.site import Site
 from diffot_lightning.training.replay.trace import Trace, pull
-from diffot_lightning.training.replay.wiring import Site
 
 #: A guess stands if its gradient has this cosine with the true one. Labels that have nothing to do
 #: with the loss give about 0, and the right ones about 1.

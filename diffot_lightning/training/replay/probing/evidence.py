@@ -13,8 +13,9 @@ from diffot_lightning.training.base.batches import Path
 from diffot_lightning.training.base.fields import main_input
 from diffot_lightning.training.replay import padding
 from diffot_lightning.training.replay.hints import Hints, path_of
-from diffot_lightning.training.replay.lineage import Lineage, Member, Origin, Visit
-from diffot_lightning.training.replay.wiring import Site, Tap
+from diffot_lightning.training.replay.probing.lineage import Lineage, Member, Origin, Visit
+from diffot_lightning.training.replay.site import Site
+from diffot_lightning.training.replay.taps import Tap
 
 
 def describes(value: Any, main: Any) -> bool:

@@ -14,17 +14,22 @@ from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
 from diffot_lightning.training.base.fields import Roles, shape_of
 from diffot_lightning.training.base.patching import around, kept_randomness
-from diffot_lightning.training.replay.arrangement import Arrangement
-from diffot_lightning.training.replay.discovery import Discovery
-from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.hints import Hints, path_of
-from diffot_lightning.training.replay.inputs import Experiment, Observation, Proven, find_roles
 from diffot_lightning.training.replay.isolation import isolated
 from diffot_lightning.training.replay.junction import Junction
-from diffot_lightning.training.replay.lineage import Lineage, Visit
 from diffot_lightning.training.replay.norms import norms_in, untracked
 from diffot_lightning.training.replay.passes import Passes, Run
-from diffot_lightning.training.replay.proof import Trial
+from diffot_lightning.training.replay.probing.arrangement import Arrangement
+from diffot_lightning.training.replay.probing.discovery import Discovery
+from diffot_lightning.training.replay.probing.evidence import Evidence
+from diffot_lightning.training.replay.probing.inputs import (
+    Experiment,
+    Observation,
+    Proven,
+    find_roles,
+)
+from diffot_lightning.training.replay.probing.lineage import Lineage, Visit
+from diffot_lightning.training.replay.probing.proof import Trial
 from diffot_lightning.training.replay.stage import Stage, Step, loss_of
 from diffot_lightning.training.replay.trace import Trace
 from diffot_lightning.training.replay.wiring import Wiring

@@ -15,11 +15,12 @@ from diffot_lightning.training.base.batches import Path
 from diffot_lightning.training.base.fields import shape_of, variety
 from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, CrossEntropy, LabelLoss
 from diffot_lightning.training.replay import positions, user_loss
-from diffot_lightning.training.replay.evidence import Evidence
-from diffot_lightning.training.replay.lineage import Origin, Visit
+from diffot_lightning.training.replay.probing.evidence import Evidence
+from diffot_lightning.training.replay.probing.lineage import Origin, Visit
+from diffot_lightning.training.replay.site import Site
+from diffot_lightning.training.replay.taps import LossSite, Operand, Tap
 from diffot_lightning.training.replay.trace import pull
 from diffot_lightning.training.replay.user_loss import LossCall
-from diffot_lightning.training.replay.wiring import LossSite, Operand, Site, Tap
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from diffot_lightning import _torch
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.patching import RandomState, kept_randomness, shadowed
-from diffot_lightning.training.replay.evidence import Evidence
 from diffot_lightning.training.replay.hints import path_of
 from diffot_lightning.training.replay.isolation import isolated
-from diffot_lightning.training.replay.lineage import Visit
 from diffot_lightning.training.replay.norms import Norms, norms_in, split
 from diffot_lightning.training.replay.passes import Passes
+from diffot_lightning.training.replay.probing.evidence import Evidence
+from diffot_lightning.training.replay.probing.lineage import Visit
 from diffot_lightning.training.replay.stage import Stage
 from diffot_lightning.training.replay.trace import Share
 from diffot_lightning.training.replay.wiring import Wiring
@@ -42,10 +42,10 @@ class Arrangement:
         self.statistics: Any = self._best_statistics() if forward == "auto" else forward
 
     def _best_statistics(self) -> str:
+        # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
         # Over the pixels of whole images, statistics tell of the camera more than of the classes.
         if self.wiring.sites[0].sampler is not None:
-            return "separate"
-        # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
+            return "separate" if self.checkpointed else "target"
         return "joint" if self.checkpointed else "source"
 
     def passes(self, inputs_of: Callable[[nn.Module], Any]) -> Passes:
@@ -69,7 +69,7 @@ class Arrangement:
             )
         layers = list(dict.fromkeys(visit.module for visit in self.normed))
         others = [norm for norm in self.norms if norm not in layers]
-        apart = self.statistics == "separate" or self.checkpointed
+        apart = self.statistics in ("separate", "target") or self.checkpointed
         norms = Norms(layers, others, self.statistics, "separate" if apart else "source")
         rows = self.wiring.read(self.seen.lineage, self.seen.batch, self.seen.total, 0)
         assert rows is not None

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.batches import Path
+from diffot_lightning.training.base.fields import equal
 from diffot_lightning.training.loss.label_losses import BinaryCrossEntropy, CrossEntropy
-from diffot_lightning.training.replay import supervision, user_loss
-from diffot_lightning.training.replay.evidence import Evidence
+from diffot_lightning.training.replay import user_loss
 from diffot_lightning.training.replay.hints import path_of
-from diffot_lightning.training.replay.lineage import Visit
-from diffot_lightning.training.replay.proof import LEAST_AGREEMENT, Trial
-from diffot_lightning.training.replay.supervision import Supervision
+from diffot_lightning.training.replay.probing import supervision
+from diffot_lightning.training.replay.probing.choice import chosen
+from diffot_lightning.training.replay.probing.evidence import Evidence
+from diffot_lightning.training.replay.probing.lineage import Visit
+from diffot_lightning.training.replay.probing.proof import LEAST_AGREEMENT, Trial
+from diffot_lightning.training.replay.probing.supervision import Supervision
+from diffot_lightning.training.replay.site import Site
+from diffot_lightning.training.replay.taps import Tap
 from diffot_lightning.training.replay.trace import pull
-from diffot_lightning.training.replay.wiring import Site, Wiring
-
-#: A loss that counts for less than this share of another is auxiliary, as those of GoogLeNet are.
-_ASIDE = 1 / 3
+from diffot_lightning.training.replay.wiring import Wiring
 
 #: How many more batches a loss by position is measured on.
 _MORE_BATCHES = 4
@@ -62,7 +64,7 @@ class Discovery:
         explained = frozenset().union(*(use.origin.ends for use in known if use.traced))
         heads = [v for v in seen.heads(seen.lineage.origin(seen.total)) if v not in explained]
         uses = [*known, *self._usable(self._hand_written(heads))]
-        uses = _chosen(seen, [use for use in uses if use.traced] or (uses if trust_opaque else []))
+        uses = chosen(seen, [use for use in uses if use.traced] or (uses if trust_opaque else []))
         if not uses:
             site, labels = self._unsupervised()
             return Wiring((site,)), labels, True
@@ -135,9 +137,9 @@ class Discovery:
                 stacklevel=2,
             )
         site = Site(replace(seen.output(heads[0], None, rows), member=None))
-        return seen.padded(site, site.features) if seen.has_positions(
-            site.features
-        ) else site, labels
+        if seen.has_positions(site.features):
+            site = seen.padded(site, site.features)
+        return site, labels
 
     def _confirmed(self, uses: list[Supervision]) -> list[Supervision]:
         """The uses of torch's losses, less those whose rows reach the loss in another way."""
@@ -192,7 +194,10 @@ class Discovery:
         dense = sites[0].sampler is not None and len(sites) == 1 and self.rerun is not None
         others = self.sample(batches.count_rows(self.seen.loaded), _MORE_BATCHES) if dense else []
         trials = chain([trial], (self._at_neutral(sites, loaded) for loaded in others))
-        return sites, max(sum(trial.compare(site)[1] for site in sites) for trial in trials)
+        scale = max(sum(trial.compare(site)[1] for site in sites) for trial in trials)
+        # Some losses have no gradient where the head says nothing.
+        real = Trial(self.seen.lineage, self.seen.batch, self.seen.total)
+        return sites, scale or sum(real.compare(site)[1] for site in sites)
 
     def _rests_at_labels(self, site: Site) -> bool:
         """For a regression, whether the head's output is the prediction itself, and not its log."""
@@ -201,19 +206,16 @@ class Discovery:
         if classifies or self.rerun is None or head is None or head.number:
             return True
         output = head.whole(seen.lineage)
-        labels = site.label_map if site.sampler else lambda *run: site.read(*run, 0).labels
-        if (
-            values := labels(seen.lineage, seen.batch, seen.total)
-        ) is None or values.numel() != output.numel():
+        run = seen.lineage, seen.batch, seen.total
+        labels = site.label_map(*run) if site.sampler else site.read(*run, seed=0).labels
+        if labels is None or labels.numel() != output.numel():
             return True
-        values = values.movedim(-1, head.width_axis) if site.sampler else values
-        trials = (
-            self.rerun([head.layer], {head.layer: v}, None)
-            for v in (values.reshape(output.shape).nan_to_num(), 0.0)
-        )
-        at_labels, at_zero = (
-            pull(t.total, 1, head.whole(t.trace)).nan_to_num(0).norm() for t in trials
-        )
+        labels = labels.movedim(-1, head.width_axis) if site.sampler else labels
+        pulls = []
+        for value in (labels.reshape(output.shape).nan_to_num(), 0.0):
+            trial = self.rerun([head.layer], {head.layer: value}, None)
+            pulls.append(pull(trial.total, 1, head.whole(trial.trace)).nan_to_num(0).norm())
+        at_labels, at_zero = pulls
         return bool(at_labels <= LEAST_AGREEMENT * at_zero)
 
     def _one_class_always(self, labels: frozenset[Path]) -> bool:
@@ -288,47 +290,10 @@ def _copies(labels: Tensor, tokens: Tensor) -> bool:
 def _needs_labels_to_predict(seen: Evidence, use: Supervision) -> bool:
     """Whether labels enter after the features, as a margin does. The target has no such logits."""
     site = use.site
-    predictions = use.origin if site.predictions is site.loss else seen.origin_of(site.predictions)  # type: ignore[arg-type]
-    return bool(use.labels & predictions.paths - seen.origin_of(site.features).paths)
-
-
-def _chosen(seen: Evidence, uses: list[Supervision]) -> list[Supervision]:
-    """The main head of the main task, and its like for each further batch of source rows."""
-    if not uses:
-        return []
-    # Of several tasks, take one by position, and otherwise the first that is not an aside.
-    least = _ASIDE * max(use.strength for use in uses)
-    first = min(uses, key=lambda u: (u.site.sampler is None, u.strength < least, u.origin.time))
-    # An auxiliary head counts for less, or else is the shallower.
-    main = max(
-        (use for use in uses if use.labels == first.labels),
-        key=lambda use: (float(f"{use.strength:.2g}"), use.origin.depth, -use.site.features.number),
-    )
-    chosen = [main]
-    for use in uses:
-        if all(_other_rows(seen, use, other) for other in chosen):
-            chosen.append(use)
-    layer = seen.hints.features
-    if layer is not None and sum(v.module is layer for v in seen.lineage.visits) > len(chosen):
-        warnings.warn(
-            f"{path_of(seen.lineage.root, layer)!r} runs more than once in a step. DiffusionOT "
-            "aligns the output that the predictions come from.",
-            stacklevel=2,
-        )
-    return sorted(chosen, key=lambda use: use.origin.time)
-
-
-def _other_rows(seen: Evidence, use: Supervision, other: Supervision) -> bool:
-    """Whether two sites do the same job on different rows."""
-    if use is other or use.site.task != other.site.task:
-        return False
-    shared = use.site.features.layer is other.site.features.layer
-    if not shared and use.origin.paths & other.origin.paths:
-        return False
-    first, second = (u.site.read(seen.lineage, seen.batch, seen.total, 0) for u in (use, other))
-    if any(
-        a is not None and a.shape[1:] != b.shape[1:]
-        for a, b in zip(vars(first).values(), vars(second).values(), strict=True)
-    ):
-        return False
-    return use.site.features != other.site.features
+    if isinstance(site.predictions, Tap):
+        origin = seen.origin_of(site.predictions)
+    else:
+        origin, given = use.origin, site.read(seen.lineage, seen.batch, None, 0).predictions
+        if site.head is not None and equal(given, seen.read(site.head)):
+            return False  # they only chose rows, and chose all
+    return bool(use.labels & origin.paths - seen.origin_of(site.features).paths)
