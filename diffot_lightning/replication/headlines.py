@@ -6,9 +6,10 @@
 from collections.abc import Iterator
 
 from diffot_lightning.replication import defaults, digits, eeg_report, results, speed
+from diffot_lightning.replication.benchmark.ours import DEFAULT
+from diffot_lightning.replication.benchmark.peers import SOURCE_ONLY
+from diffot_lightning.replication.benchmark.tasks import DESIGN, HALVES, SET_ASIDE
 from diffot_lightning.replication.claims import mean_and_sd, per_seed
-from diffot_lightning.replication.defaults_protocol import DEFAULT, SOURCE_ONLY
-from diffot_lightning.replication.speed_step import JUMBOT, TEXTBOOK
 
 Row = tuple[str, str, str, str]
 
@@ -25,16 +26,15 @@ def _seeds(count: int) -> str:
 
 
 def _defaults() -> Iterator[Row]:
-    table = defaults.score_table(defaults.recorded())
-    seeds = _seeds(int(table.loc["Seeds", DEFAULT]))
-    for role, words in (
-        ("working", "that guided the default"),
-        ("set aside", "set aside from its screening"),
-        ("fresh", "first run after its design"),
-    ):
-        count, means = len(defaults.classification(role)), table.loc[f"Mean accuracy, {role}"]
-        title = f"No settings: {count} small tasks {words}, {seeds}"
-        yield title, f"{means[SOURCE_ONLY]:.1f}", f"{means[DEFAULT]:.1f}", "–"
+    runs = defaults.recorded()
+    roles = {SET_ASIDE: "set aside from its design", DESIGN: "that guided its design"}
+    for half, words in roles.items():
+        table = defaults.summary(runs, half)
+        means, seeds = table["Mean score"], _seeds(int(table.Seeds[DEFAULT]))
+        best = means.drop(DEFAULT).idxmax()
+        title = f"No settings: {len(HALVES[half])} small tasks {words}, {seeds}"
+        ours = f"{means[DEFAULT]:.1f} (best peer: {best}, {means[best]:.1f})"
+        yield title, f"{means[SOURCE_ONLY]:.1f}", ours, "–"
 
 
 def _digits() -> Iterator[Row]:
@@ -47,8 +47,8 @@ def _digits() -> Iterator[Row]:
         ("diffusion", "The paper's settings: USPS→MNIST", "{:.2f} ± {:.2f}".format(*published)),
         ("euclidean-control", "The same, with the Euclidean cost", "–"),
     ):
-        ours = per_seed(runs, method=method)
-        yield f"{title}, {_seeds(len(ours))}", unadapted, mean_and_sd(ours), quoted
+        if len(ours := per_seed(runs, method=method)):
+            yield f"{title}, {_seeds(len(ours))}", unadapted, mean_and_sd(ours), quoted
 
 
 def _eeg() -> Iterator[Row]:
@@ -59,12 +59,12 @@ def _eeg() -> Iterator[Row]:
 
 
 def _speed() -> str:
-    table = speed.target_table(results.recorded(speed.study("step")))
-    ratio = table.set_index(["Batch", "Against"])["Times as fast"]
+    table = speed.ratio_table(results.recorded(speed.study("step")))[[500, 2000]]
+    default, preset, textbook = ("{:.1f} and {:.1f}".format(*row) for row in table.to_numpy()[:3])
     return (
-        f"At batches of 500 and 2,000, one alignment step is {ratio[500, TEXTBOOK]:.1f} and "
-        f"{ratio[2000, TEXTBOOK]:.1f} times as fast as the paper's dense\nversion on POT, and "
-        f"{ratio[500, JUMBOT]:.1f} and {ratio[2000, JUMBOT]:.1f} times as fast as JUMBOT on POT."
+        f"At batches of 500 and 2,000 on one CPU thread, the default loss is {default} times as "
+        f"fast as\nJUMBOT on POT. The paper's loss is {preset} times as fast as that, and "
+        f"{textbook} times as fast as\nits own dense version on POT."
     )
 
 

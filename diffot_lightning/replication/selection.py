@@ -6,7 +6,7 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
-from diffot_lightning.replication.defaults_protocol import SCORES
+from diffot_lightning.replication.benchmark.ours import SCORES
 
 BEST = "best by target labels (not usable)"
 

@@ -1,4 +1,4 @@
-"""The speed chapter: Appendix C.2, and the step beside its peers and its targets."""
+"""The speed chapter: Appendix C.2, and the step beside its peers."""
 
 from collections.abc import Callable
 from statistics import median
@@ -15,6 +15,7 @@ from diffot_lightning import DiffusionCost, EuclideanCost
 from diffot_lightning.replication import results
 from diffot_lightning.replication.claims import BaseClaim, Check
 from diffot_lightning.replication.parameters import by_profile, chosen
+from diffot_lightning.replication.speed_default import time_default
 from diffot_lightning.replication.speed_step import (
     CONTENDERS,
     DEFAULT,
@@ -30,10 +31,8 @@ from diffot_lightning.replication.speed_step import (
 from diffot_lightning.replication.textbook import dense_diffusion
 from diffot_lightning.training.loss.gather import MAX_PLAN_ROWS
 
-PARTS = ("cost", "step", "memory", "training", "ranks")
+PARTS = ("cost", "step", "memory", "training", "ranks", "default")
 COMMAND = "papermill notebooks/speed.ipynb out.ipynb -p profile cpu -p record True"
-#: How many times as fast as a peer one step should be, by batch size.
-TARGETS = {(500, TEXTBOOK): 8, (500, JUMBOT): 1.5, (2000, TEXTBOOK): 20, (2000, JUMBOT): 2.5}
 _ROUNDS = {64: 30, 500: 15, 2000: 3, 8192: 1}
 
 
@@ -65,6 +64,10 @@ def _plan(part: str, profile: str, device: str) -> tuple[Callable[..., Any], lis
     if part == "memory":
         jobs = results.grid(contender=[OURS, DEFAULT, TEXTBOOK, JUMBOT], rows=[2000], width=[128])
         return peak_memory, jobs[:1] if quick else [*jobs, jobs[0] | {"rows": 8192}]
+    if part == "default":
+        jobs = results.grid(ranks=[1, 8, 64, 512], rows=[128], width=[128], classes=[10])
+        large = results.grid(ranks=[1], rows=[32, 512], width=[4096], classes=[1000])
+        return time_default, jobs[:2] if quick else jobs + large
     if part == "step":
 
         def measure(rows: int, width: int, threads: int) -> list[dict[str, Any]]:
@@ -122,16 +125,16 @@ def step_table(runs: pd.DataFrame) -> pd.DataFrame:
     return table.reindex([name for name in CONTENDERS if name in table.index])
 
 
-def target_table(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each speed-up beside its target."""
-    plain = runs.query("width == 128 and threads == 1").set_index(["rows", "contender"])
-    rows = []
-    for (size, peer), target in TARGETS.items():
-        ratio = plain.ms[size, peer] / plain.ms[size, OURS]
-        found = {"Batch": size, "Against": peer, "Times as fast": ratio, "Target": float(target)}
-        verdict = {"Verdict": "met" if ratio >= target else "missed"}
-        rows.append(found | verdict | {"Worst error, %": 100 * plain.error[size, OURS]})
-    return pd.DataFrame(rows)
+def ratio_table(runs: pd.DataFrame) -> pd.DataFrame:
+    """How many times as fast as a peer each of our two losses is, by batch size."""
+    plain = runs.query("width == 128 and threads == 1").set_index(["contender", "rows"])
+    pairs = {
+        "Default, against JUMBOT on POT": (DEFAULT, JUMBOT),
+        "Preset, against JUMBOT on POT": (OURS, JUMBOT),
+        "Preset, against the textbook": (OURS, TEXTBOOK),
+    }
+    rows = {name: plain.ms[peer] / plain.ms[own] for name, (own, peer) in pairs.items()}
+    return pd.DataFrame(rows | {"Preset's worst error, %": 100 * plain.error[OURS]}).T
 
 
 def slopes(runs: pd.DataFrame) -> pd.Series:
