@@ -135,8 +135,9 @@ def _tracking_the_target(shares: list[Share], kept: list[Any], args: Any, kwargs
     if not any(call["running_mean"] is mean for mean in kept):
         return F.batch_norm(*args, **kwargs)
     source, *others = _parted(call["input"], shares) if shares else [call["input"]]
-    parts = [F.batch_norm(**call | {"input": source, "running_mean": None, "running_var": None})]
-    parts += [F.batch_norm(**call | {"input": other}) for other in others]
+    calls: list[dict[str, Any]] = [{"input": source, "running_mean": None, "running_var": None}]
+    calls += [{"input": other} for other in others]
+    parts = [F.batch_norm(**call | changes) for changes in calls]
     return torch.cat(parts) if others else parts[0]
 
 
