@@ -114,6 +114,7 @@ class DiffusionOT(Callback):
         self.labelled_target = labelled_target
         self.class_shares = class_shares
         self.loss = _as_loss(loss)
+        self._default = self.loss if loss is None else None
         self.weight = weight
         self.warmup = warmup
         self.features = features
@@ -222,7 +223,8 @@ class DiffusionOT(Callback):
             )
         losses = {name: _for_target(self.loss, shares.get(name), len(targets)) for name in targets}
         hints = self.features, self.head, self.labels, self.forward, self.target_forward
-        return Settings(targets, losses, self.labelled_target, *hints, self.score_rows)
+        default = self.loss is self._default
+        return Settings(targets, losses, self.labelled_target, *hints, self.score_rows, default)
 
 
 def _as_loss(loss: AlignmentLoss | str | None) -> AlignmentLoss:

@@ -149,7 +149,7 @@ class Fit:
             batch = self._set_up(step, batch)
         if self.passes is None or self._warming:
             return batch.output if isinstance(batch, Run) else step(batch)
-        drawn, losses = self._draw(self.passes), self.settings.losses
+        drawn, losses = self._draw(self.passes), self.settings.losses_for(self.passes.wiring)
         outcome = aligned_step(step, batch, drawn, self.passes, losses, self._weight)
         if outcome.readings is None:
             return outcome.output

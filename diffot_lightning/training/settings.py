@@ -1,12 +1,14 @@
 """The callback's arguments, as the parts that do its work take them."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from diffot_lightning.training.loss import AlignmentLoss
+from diffot_lightning.training.replay.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,18 @@ class Settings:
     forward: str
     target_forward: Callable[[Any, Any], Any] | None
     score_rows: int
+    #: Whether the choice of a loss was left to the callback.
+    default_loss: bool
+
+    def losses_for(self, wiring: Wiring) -> dict[str, AlignmentLoss]:
+        """The losses, less the default's feature term where positions have a label term.
+
+        Drawing positions to their classes' means harms a segmenter on both domains, as the book's
+        chapter on segmentation reports.
+        """
+        if not self.default_loss or wiring.sites[0].sampler is None or wiring.task is None:
+            return self.losses
+        losses = {name: copy(loss) for name, loss in self.losses.items()}
+        for loss in losses.values():
+            loss.feature_weight = 0
+        return losses

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from diffot_lightning import CrossEntropy, DiffusionOT
+from diffot_lightning import AlignmentLoss, CrossEntropy, DiffusionOT
 from diffot_lightning.training.replay.positions import SAMPLE, Sampler
 from tests.training.dense import (
     by_keywords,
@@ -79,6 +79,19 @@ def test_a_segmenters_batch_norm_takes_each_domain_by_itself_and_keeps_the_targe
     trainer(aligning(loader(xt))).fit(module, loader(XS, MASKS))
     expected[1].num_batches_tracked = net[1].num_batches_tracked
     assert_same(net, expected)
+
+
+def test_by_position_the_default_has_no_feature_term_and_a_loss_that_is_given_keeps_its_own():
+    def fitted(loss):
+        net = segmenter()
+        module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
+        trainer(DiffusionOT(loader(XT), loss=loss)).fit(module, loader(XS, MASKS))
+        return torch.nn.utils.parameters_to_vector(net.parameters())
+
+    default = fitted(None)
+    assert torch.equal(default, fitted(AlignmentLoss(feature_weight=0)))
+    assert not torch.equal(default, fitted(AlignmentLoss()))
+    assert not torch.equal(default, fitted(AlignmentLoss(feature_weight=0, label_weight=0)))
 
 
 def test_volumes_with_ignored_voxels():
