@@ -54,8 +54,8 @@ def _digits(mnist: Path, _: Path, usps: Path, svhn: Path) -> Table:
         x, y = load_digits(usps.parents[1], name, size=16)[: 2 * _ROWS]
         domains[name] = x[:_ROWS].numpy(), y[:_ROWS].numpy()
         domains[f"other {name}"] = x[_ROWS:].numpy(), y[_ROWS:].numpy()
-    x, y, _ = _stored(svhn)
-    grey = F.avg_pool2d(torch.tensor(x).mean(3)[:, None], 2)
+    colour, y = _stored(svhn)[:2]
+    grey = F.avg_pool2d(torch.tensor(colour).mean(3)[:, None], 2)
     grey = (grey - grey.mean((2, 3), keepdim=True)) / grey.std((2, 3), keepdim=True)
     return _stacked(domains | {"svhn": (grey.numpy(), y)})
 
@@ -112,8 +112,8 @@ def _activity(path: Path) -> Table:
 
 def _faces(path: Path) -> Table:
     x, y, domain = _stored(path)
-    x = F.avg_pool2d(torch.tensor(x)[:, None], 2).flatten(1)
-    return F.layer_norm(x, x.shape[1:]).numpy(), y, domain
+    small = F.avg_pool2d(torch.tensor(x)[:, None], 2).flatten(1)
+    return F.layer_norm(small, small.shape[1:]).numpy(), y, domain
 
 
 def _words(path: Path) -> Table:

@@ -92,7 +92,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     **{f"batch norm: {way}": {"statistics": way} for way in loop.STATISTICS if way != loop.SOURCES},
 }
 #: The constants of the loss for classes, with their values.
-CONSTANTS = asdict(Recipe()) | {
+CONSTANTS: dict[str, Any] = asdict(Recipe()) | {
     "feature_weight": AlignmentLoss().feature_weight,
     "label_weight": AlignmentLoss().label_weight,
 }
