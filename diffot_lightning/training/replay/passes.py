@@ -102,7 +102,7 @@ class Passes:
                 junction = Junction(self.junction, self.stage.device, trace)
                 for batch, theirs in zip(prepared, traces, strict=True):
                     self.stage.replay(step, batch, screen.applied(), junction.collecting(theirs))
-            source = self._run_source(step, source, trace, junction, screen)
+            source = self._run_source(step, source, trace, junction, screen, rehearse)
         if loss_of(source.output) is None:
             return source.output, None
 
@@ -149,13 +149,21 @@ class Passes:
         return "; ".join(parts)
 
     def _run_source(
-        self, step: Step, batch: Any, trace: Trace, junction: Junction | None, screen: Screen
+        self,
+        step: Step,
+        batch: Any,
+        trace: Trace,
+        junction: Junction | None,
+        screen: Screen,
+        rehearse: bool,
     ) -> Run:
         untouched = batches.shallow(batch)
         with ExitStack() as stack:
             if self.wiring.differentiates:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self.norms.for_source(trace, junction.shares if junction else []))
+            if not rehearse:
+                shares = junction.shares if junction else []
+                stack.enter_context(self.norms.for_source(trace, shares))
             if junction is not None:
                 stack.enter_context(screen.applied(junction.shares))
                 stack.enter_context(junction.joining())
