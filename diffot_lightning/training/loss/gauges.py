@@ -49,7 +49,8 @@ class Gauges(NamedTuple):
             fit = self.fit.lerp(latest, rate)
             # Pairs made before the source is learnt are arbitrary, and would be locked in.
             strength = fit.pow(recipe.patience).clamp_min_(_FAINTEST)
-        strength.mul_((view.count / _ENOUGH_ROWS).minimum(counts.target_rows.sign()))
+        ready = counts.target_rows.minimum(started)  # 0 or 1: whether both domains have rows
+        strength.mul_((view.count / _ENOUGH_ROWS).minimum(ready))
 
         # Once the loss has acted the domains look alike, whatever had set them apart. So a step
         # counts for as much of their first distance as it takes away.
