@@ -33,7 +33,7 @@ class Settings:
         Drawing positions to their classes' means harms a segmenter on both domains, as the book's
         chapter on segmentation reports.
         """
-        if not self.default_loss or wiring.sites[0].sampler is None or wiring.task is None:
+        if not (self.default_loss and wiring.by_position) or wiring.task is None:
             return self.losses
         losses = {name: copy(loss) for name, loss in self.losses.items()}
         for loss in losses.values():

@@ -27,7 +27,7 @@ def log_scores(
     if wiring.task is None or wiring.unlabelled or not rows:
         return
     # Where positions are the rows, a few batches hold enough of them.
-    most = math.ceil(rows / SAMPLE / trainer.world_size) if wiring.sites[0].sampler else None
+    most = math.ceil(rows / SAMPLE / trainer.world_size) if wiring.by_position else None
     for name in supply.feeds:
         parts: list[Any] = []
         with ExitStack() as stack:

@@ -27,6 +27,11 @@ class Wiring:
     def task(self) -> LabelLoss | None:
         return self.sites[0].task
 
+    @property
+    def by_position(self) -> bool:
+        """Whether the rows are positions, such as pixels or tokens."""
+        return self.sites[0].sampler is not None
+
     @cached_property
     def watched(self) -> list[Any]:
         return [item for site in self.sites for item in site.watched]

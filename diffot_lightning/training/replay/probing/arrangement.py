@@ -44,7 +44,7 @@ class Arrangement:
     def _best_statistics(self) -> str:
         # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
         # Over the pixels of whole images, statistics tell of the camera more than of the classes.
-        if self.wiring.sites[0].sampler is not None:
+        if self.wiring.by_position:
             return "separate" if self.checkpointed else "target"
         return "joint" if self.checkpointed else "source"
 
