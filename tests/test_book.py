@@ -9,7 +9,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 from sphinx.errors import ExtensionError
 
 import diffot_lightning
-from diffot_lightning.replication import headlines
+from diffot_lightning.replication.publish import headlines
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -81,7 +81,7 @@ def test_a_notebook_that_does_not_finish_fails_the_build(build, tmp_path, cell, 
 
 
 def test_a_notebook_on_two_ranks_matches_one_process(tmp_path, monkeypatch):
-    from diffot_lightning.replication import visda
+    from diffot_lightning.replication.chapters import visda
 
     monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path / "two"))
     options = {"methods": "diffusion", "steps": 10, "seed": 1}

@@ -29,7 +29,7 @@ def test_imports_run_one_way():
     }
     edges = {edge for edge in edges if set(edge) <= set(LAYERS)}
     assert ("training", "solvers") in edges
-    assert [edge for edge in edges if LAYERS.index(edge[0]) > LAYERS.index(edge[1])] == []
+    assert upward(edges, LAYERS) == []
     assert ("solvers", "geometry") not in edges
 
 
@@ -37,19 +37,44 @@ TRAINING = [
     *("classifier", "callback", "validation", "fit", "first_step", "step", "settings"),
     *("guard", "monitors", "progress", "replay", "loss", "target", "base"),
 ]
+REPLICATION = [
+    *("publish", "chapters", "reports", "protocols", "datasets"),
+    *("claims", "results", "parameters", "provenance"),
+]
+
+
+def edges_within(package, layers):
+    edges = {
+        (path.relative_to(PACKAGE).parts[1].removesuffix(".py"), name.split(".")[2])
+        for path in (PACKAGE / package).rglob("*.py")
+        for name in imported(path)
+        if name.startswith(f"diffot_lightning.{package}.")
+    }
+    return {edge for edge in edges if set(edge) <= set(layers)}
+
+
+def upward(edges, layers):
+    return [edge for edge in edges if layers.index(edge[0]) > layers.index(edge[1])]
 
 
 def test_imports_run_one_way_within_training():
-    edges = {
-        (path.relative_to(PACKAGE).parts[1].removesuffix(".py"), name.split(".")[2])
-        for path in (PACKAGE / "training").rglob("*.py")
-        for name in imported(path)
-        if name.startswith("diffot_lightning.training.")
-    }
-    edges = {edge for edge in edges if set(edge) <= set(TRAINING)}
+    edges = edges_within("training", TRAINING)
     assert ("step", "replay") in edges
-    assert [edge for edge in edges if TRAINING.index(edge[0]) > TRAINING.index(edge[1])] == []
+    assert upward(edges, TRAINING) == []
     assert not edges & {("replay", "target"), ("loss", "target"), ("loss", "base")}
+
+
+def test_imports_run_one_way_within_replication():
+    edges = edges_within("replication", REPLICATION)
+    assert ("chapters", "protocols") in edges
+    assert upward(edges, REPLICATION) == []
+    assert ("chapters", "chapters") not in edges
+
+
+def test_every_chapter_has_a_notebook_of_its_name():
+    chapters = {path.stem for path in (PACKAGE / "replication/chapters").glob("[!_]*.py")}
+    notebooks = {path.stem for path in (PACKAGE.parent / "notebooks").glob("*.ipynb")}
+    assert chapters == notebooks - {"scorecard"}
 
 
 def test_the_public_names_need_no_optional_dependency():

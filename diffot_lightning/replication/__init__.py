@@ -1,4 +1,5 @@
 """The paper's experiments: data sets, protocols and published figures, as the notebooks call them.
 
-Each chapter of the book has a module of the same name here. They need the ``book`` extra.
+Imports run one way: ``publish``, ``chapters``, ``reports``, ``protocols``, ``datasets``, and then
+the modules beside this one. They all need the ``book`` extra.
 """

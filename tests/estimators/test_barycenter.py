@@ -5,7 +5,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from diffot_lightning.estimators import BarycenterTransport
 from diffot_lightning.geometry import diffusion_cost
-from diffot_lightning.replication import wbt_data
+from diffot_lightning.replication.datasets import wbt as wbt_data
 
 
 @pytest.fixture

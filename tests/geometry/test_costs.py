@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, logsumexp
 
 from diffot_lightning.geometry import DiffusionCost, EuclideanCost, diffusion_cost
-from diffot_lightning.replication.textbook import dense_diffusion
+from diffot_lightning.replication.protocols.textbook import dense_diffusion
 from tests.reads import as_on_a_device
 
 

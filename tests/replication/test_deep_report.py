@@ -1,6 +1,6 @@
 import pandas as pd
 
-from diffot_lightning.replication.deep_report import attribution, departures
+from diffot_lightning.replication.reports.deep import attribution, departures
 
 
 def test_differences_use_only_the_seeds_that_both_methods_have():

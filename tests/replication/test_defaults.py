@@ -6,13 +6,20 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from diffot_lightning.replication import defaults, selection, speed
-from diffot_lightning.replication.benchmark import data, loop, ours, study
-from diffot_lightning.replication.benchmark.peers import PEERS, RELEASED, SOURCE_ONLY
-from diffot_lightning.replication.benchmark.tasks import DESIGN, HALVES, SET_ASIDE, STAND_IN, TASKS
-from diffot_lightning.replication.speed_default import time_default
-from diffot_lightning.replication.speed_step import CONTENDERS, time_steps
-from diffot_lightning.replication.speed_training import time_training
+from diffot_lightning.replication.chapters import defaults, selection, speed
+from diffot_lightning.replication.datasets import benchmark as data
+from diffot_lightning.replication.protocols.benchmark import loop, ours, study
+from diffot_lightning.replication.protocols.benchmark.peers import PEERS, RELEASED, SOURCE_ONLY
+from diffot_lightning.replication.protocols.benchmark.tasks import (
+    DESIGN,
+    HALVES,
+    SET_ASIDE,
+    STAND_IN,
+    TASKS,
+)
+from diffot_lightning.replication.protocols.speed_default import time_default
+from diffot_lightning.replication.protocols.speed_step import CONTENDERS, time_steps
+from diffot_lightning.replication.protocols.speed_training import time_training
 
 SHORT = replace(STAND_IN, steps=40, network="deep, batch norm", shares="a third of the classes")
 

@@ -9,9 +9,12 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from diffot_lightning.geometry import EuclideanCost
-from diffot_lightning.replication import digits, digits_protocol, networks
-from diffot_lightning.replication.deep import Machine, recipe
-from diffot_lightning.replication.digits_data import load_digits, stand_in_digits
+from diffot_lightning.replication.chapters import digits
+from diffot_lightning.replication.datasets.digits import load_digits, stand_in_digits
+from diffot_lightning.replication.protocols import digits as digits_protocol
+from diffot_lightning.replication.protocols import networks
+from diffot_lightning.replication.protocols.machine import Machine
+from diffot_lightning.replication.protocols.recipes import recipe
 
 
 @pytest.fixture(autouse=True)

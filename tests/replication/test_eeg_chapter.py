@@ -5,10 +5,12 @@ from scipy.io import savemat
 from sklearn.svm import SVC
 
 from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
-from diffot_lightning.replication import eeg, eeg_data, eeg_report, multi_source
+from diffot_lightning.replication.chapters import eeg, multi_source
 from diffot_lightning.replication.claims import Verdict
-from diffot_lightning.replication.eeg_methods import Domain, make_method
-from diffot_lightning.replication.eeg_protocol import Experiment, splits
+from diffot_lightning.replication.datasets import eeg as eeg_data
+from diffot_lightning.replication.protocols.eeg import Experiment, splits
+from diffot_lightning.replication.protocols.eeg_methods import Domain, make_method
+from diffot_lightning.replication.reports import eeg as eeg_report
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import sklearn
 
-from diffot_lightning.replication import estimator_defaults, estimator_peers
-from diffot_lightning.replication.estimator_pairs import Pair
+from diffot_lightning.replication.chapters import estimator_defaults
+from diffot_lightning.replication.datasets.estimator_pairs import Pair
+from diffot_lightning.replication.protocols import estimator_peers
 
 
 @pytest.fixture(autouse=True)

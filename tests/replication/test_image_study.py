@@ -5,10 +5,13 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from diffot_lightning.replication import image_protocol, networks, office_home, results, visda
+from diffot_lightning.replication import results
+from diffot_lightning.replication.chapters import office_home, visda
 from diffot_lightning.replication.claims import Verdict
-from diffot_lightning.replication.deep import PlainClassifier
-from diffot_lightning.replication.image_protocol import Schedule
+from diffot_lightning.replication.protocols import images as image_protocol
+from diffot_lightning.replication.protocols import networks
+from diffot_lightning.replication.protocols.images import Schedule
+from diffot_lightning.replication.protocols.networks import PlainClassifier
 
 VISDA = "aeroplane bicycle bus car horse knife motorcycle person plant skateboard train truck"
 SMALL = {"seeds": 1, "steps": 2, "crop": 32, "pretrained": False}

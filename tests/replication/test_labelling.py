@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from diffot_lightning.replication import labelling
-from diffot_lightning.replication.benchmark.tasks import DESIGN, HALVES
+from diffot_lightning.replication.chapters import labelling
+from diffot_lightning.replication.protocols.benchmark.tasks import DESIGN, HALVES
 
 
 def test_the_tasks_share_no_data_set_with_the_design():

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from diffot_lightning.replication import scale, wbt, wbt_data
+from diffot_lightning.replication.chapters import scale
+from diffot_lightning.replication.datasets import wbt as wbt_data
+from diffot_lightning.replication.protocols import wbt
 
 
 @pytest.mark.parametrize("by_class", [False, True])

@@ -6,8 +6,8 @@ import papermill
 import pytest
 from markdown_it import MarkdownIt
 
-from diffot_lightning.replication import scorecard
 from diffot_lightning.replication.claims import Check, Claim, Verdict
+from diffot_lightning.replication.publish import scorecard
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,9 +4,10 @@ import torch
 from sklearn.metrics import f1_score
 from torch import nn
 
-from diffot_lightning.replication import segmentation, segmentation_tasks
-from diffot_lightning.replication.segmentation_protocol import dice
-from diffot_lightning.replication.segmentation_tasks import IGNORED, Images
+from diffot_lightning.replication.chapters import segmentation
+from diffot_lightning.replication.datasets import segmentation as segmentation_tasks
+from diffot_lightning.replication.datasets.segmentation import IGNORED, Images
+from diffot_lightning.replication.protocols.segmentation import dice
 
 
 def test_dice_is_the_mean_f1_of_the_scored_pixels_without_the_background():

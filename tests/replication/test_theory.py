@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from diffot_lightning.replication import theory
+from diffot_lightning.replication.chapters import theory
 
 
 def test_the_residuals_fall_as_eps_squared_only_with_the_right_constant():

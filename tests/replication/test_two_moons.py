@@ -1,6 +1,7 @@
 import pandas as pd
 
-from diffot_lightning.replication import tuning, two_moons
+from diffot_lightning.replication.chapters import two_moons
+from diffot_lightning.replication.reports import tuning
 
 
 def test_table_5_is_reproduced_and_beats_plain_transport(tmp_path, monkeypatch):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from diffot_lightning.replication import wbt, wbt_data
+from diffot_lightning.replication.datasets import wbt as wbt_data
+from diffot_lightning.replication.protocols import wbt
 
 
 @pytest.fixture(autouse=True)

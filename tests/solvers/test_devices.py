@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diffot_lightning.replication.speed_step import simulated_batch
+from diffot_lightning.replication.protocols.speed_step import simulated_batch
 from diffot_lightning.solvers import Partial, Sinkhorn, TransportWarning, Unbalanced
 from diffot_lightning.training.presets import PRESETS
 from tests.reads import as_on_a_device

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from diffot_lightning import AlignmentLoss, DiffusionCost, DiffusionOT, solvers
-from diffot_lightning.replication.textbook import dense_diffusion
+from diffot_lightning.replication.protocols.textbook import dense_diffusion
 
 LEARNING_RATE = 0.1
 

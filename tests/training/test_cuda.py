@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffot_lightning import AlignmentLoss, diffusion_cost, solvers
-from diffot_lightning.replication.speed_step import simulated_batch, step, worst_error
+from diffot_lightning.replication.protocols.speed_step import simulated_batch, step, worst_error
 from diffot_lightning.training.loss.presets import PRESETS
 from tests.training.kit import (
     Plain,

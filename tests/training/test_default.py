@@ -22,7 +22,7 @@ from diffot_lightning import (
     SquaredError,
     solvers,
 )
-from diffot_lightning.replication.speed_step import step, worst_error
+from diffot_lightning.replication.protocols.speed_step import step, worst_error
 from diffot_lightning.solvers import streaming
 from diffot_lightning.training.loss.gauges import Gauges
 from diffot_lightning.training.loss.memory import restored, stored

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from diffot_lightning import AlignmentLoss, DiffusionCost, EuclideanCost, solvers
-from diffot_lightning.replication.speed_step import simulated_batch, step, worst_error
-from diffot_lightning.replication.textbook import dense_loss
+from diffot_lightning.replication.protocols.speed_step import simulated_batch, step, worst_error
+from diffot_lightning.replication.protocols.textbook import dense_loss
 from diffot_lightning.training.loss.presets import PRESETS
 
 # Appendix D.2: η1, η2, the solver's settings, the batch size, the learning rate and the stages.

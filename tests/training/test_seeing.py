@@ -14,7 +14,7 @@ from sklearn.metrics import adjusted_mutual_info_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from diffot_lightning import AlignmentLoss, DiffusionOT, plots
-from diffot_lightning.replication.speed_step import simulated_batch
+from diffot_lightning.replication.protocols.speed_step import simulated_batch
 from diffot_lightning.training.monitors.health import AlignmentWarning, Health
 from diffot_lightning.training.monitors.scores import target_scores
 from tests.training.kit import Plain, aligning, assert_same, classify, domains, loader, mlp, trainer

@@ -1,0 +1,1 @@
+"""One module for each notebook, under its name: what it runs, and its claims."""

@@ -1,0 +1,1 @@
+"""How a run is made: networks, methods, schedules and timings."""

@@ -1,0 +1,116 @@
+"""The digits recipe (D.2.1): train on the source, then adapt with a fresh Adam."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from diffot_lightning import DiffusionOT
+from diffot_lightning.replication.datasets.digits import load_digits, stand_in_digits
+from diffot_lightning.replication.protocols import networks
+from diffot_lightning.replication.protocols.machine import Machine
+from diffot_lightning.replication.protocols.networks import PlainClassifier
+from diffot_lightning.replication.protocols.recipes import recipe
+
+STAND_IN = "stand-in"
+#: Each network, with the side and the channels of the images that it takes.
+NETWORKS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
+    "tiny": (networks.tiny_digit_backbone, 8, 1),
+    "small": (networks.small_digit_backbone, 28, 1),
+    "large": (networks.large_digit_backbone, 32, 3),
+    "large-batch-norm": (partial(networks.large_digit_backbone, "batch"), 32, 3),
+}
+CURVE_POINTS, CURVE_IMAGES = 10, 2000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything about a digits run but its task, method and seed. Epochs count the source."""
+
+    network: str
+    source_epochs: int
+    epochs: int
+    machine: Machine = field(default_factory=Machine)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -> dict[str, Any]:
+    """Train one model, and score it on the target's test split after its last step.
+
+    Returns
+    -------
+    dict
+        ``accuracy``; ``before``, the accuracy after the source-only epochs; and ``curve``, the
+        accuracy on the first 2,000 test images at the start and after each tenth of the steps.
+    """
+    backbone, size, channels = NETWORKS[schedule.network]
+    source, target, test = _splits(folder, task, size=size, channels=channels)
+    plan, machine = recipe(method, "digits", schedule.settings), schedule.machine
+    if plan.stages != 1:
+        raise ValueError(f"The digits recipe has one stage, not {plan.stages}. Drop `stages`.")
+
+    seed_everything(seed, verbose=False)
+    head = nn.Linear(networks.DIGIT_FEATURES, 10)
+    model = PlainClassifier(
+        backbone(), head, lambda model: torch.optim.Adam(model.parameters(), plan.learning_rate)
+    )
+    unlabelled = TensorDataset(target.tensors[0])
+    source_loader, target_loader = machine.loaders(
+        source, source.tensors[1], unlabelled, plan.batch_size, seed
+    )
+    steps_per_epoch = max(len(source) // plan.batch_size, 1)
+
+    machine.fit(model, source_loader, schedule.source_epochs * steps_per_epoch, [])
+    before = accuracy(model, *test.tensors)
+
+    curve = _Curve(*test[:CURVE_IMAGES])
+    callbacks: list[Callback] = [curve]
+    if method != "source-only":
+        callbacks.append(DiffusionOT(target_loader, **plan.options))
+    machine.fit(model, source_loader, schedule.epochs * steps_per_epoch, callbacks)
+    return {"accuracy": accuracy(model, *test.tensors), "before": before, "curve": curve.points}
+
+
+@torch.no_grad()
+def accuracy(model: LightningModule, images: Tensor, labels: Tensor) -> float:
+    """The percentage of ``images`` that the model, in evaluation mode, gets right."""
+    was_training = model.training
+    model.eval()
+    guesses = torch.cat([model(part.to(model.device)).argmax(1) for part in images.split(250)])
+    model.train(was_training)
+    return round(100 * (guesses.cpu() == labels).double().mean().item(), 2)
+
+
+def _splits(folder: Path, task: str, **shape: int) -> list[TensorDataset]:
+    if task == STAND_IN:
+        return stand_in_digits(**shape)
+    source, target = task.split("-")
+    wanted = [(source, "train"), (target, "train"), (target, "test")]
+    return [load_digits(folder, domain, split, **shape) for domain, split in wanted]
+
+
+class _Curve(Callback):
+    """Scores the model as it trains. Nothing reads the scores until the run has ended."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
+        self.points: list[float] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._score(trainer, pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if trainer.global_step * CURVE_POINTS >= len(self.points) * trainer.max_steps:
+            self._score(trainer, pl_module)
+
+    def _score(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with trainer.precision_plugin.forward_context():
+            self.points.append(accuracy(pl_module, self.images, self.labels))

@@ -1,0 +1,1 @@
+"""What readers see of the results: the scorecard, the README's table and its pictures."""
