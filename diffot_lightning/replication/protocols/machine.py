@@ -71,9 +71,12 @@ class Machine:
 
     @classmethod
     def of(cls, profile: str, devices: int, precision: str, workers: int = 0) -> Self:
-        """Only the paper profile looks for GPUs, and only the cpu profile defaults to bfloat16."""
-        usual = by_profile(profile, quick="32-true", cpu="bf16-mixed", paper="32-true")
-        return cls(devices, "auto" if profile == "paper" else "cpu", precision or usual, workers)
+        """Only the paper profile looks for GPUs.
+
+        None defaults to bfloat16, which takes ten times as long on a processor that lacks it.
+        """
+        accelerator = by_profile(profile, quick="cpu", cpu="cpu", paper="auto")
+        return cls(devices, accelerator, precision or "32-true", workers)
 
     def share(self, batch_size: int) -> int:
         """Each device's part of a global batch."""
