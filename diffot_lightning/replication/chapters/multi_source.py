@@ -26,7 +26,7 @@ def default_tasks(profile: str) -> str:
     return by_profile(
         profile,
         quick=f"{eeg_data.STAND_IN},{wbt_data.STAND_IN}",
-        cpu="mi2-reconstructed,music-speech,music-genre",
+        cpu=f"mi2-reconstructed,music-speech,music-genre,{wbt_data.FACES_COPY}",
         paper="mi1,mi2,music-speech,music-genre,objects,faces",
     )
 

@@ -12,14 +12,18 @@ from sklearn.preprocessing import minmax_scale
 from diffot_lightning.replication.parameters import one_of, require
 
 STAND_IN = "simulated-vectors"
+#: JPEG copies of CMU-PIE in one file, for want of the four original ones.
+FACES_COPY = "faces-copy"
 FOLDS = range(1, 6)
 _NOISES = ("noiseless", "buccaneer2", "destroyerengine", "f16", "factory2")
+_POSES = ("PIE07", "PIE29", "PIE05", "PIE09")
 #: The stem of each task's files, and its domains in the order in which the folds stack them.
 TASKS = {
     "music-speech": ("MSD", _NOISES),
     "music-genre": ("MGR", _NOISES),
     "objects": ("Objects", ("webcam", "amazon", "dslr", "caltech")),
-    "faces": ("Faces", ("PIE07", "PIE29", "PIE05", "PIE09")),
+    "faces": ("Faces", _POSES),
+    FACES_COPY: ("Faces", _POSES),
     STAND_IN: ("", ("first", "second", "third")),
 }
 URL = (
@@ -82,7 +86,12 @@ def load(task: str, folder: Path, *, download: bool = False) -> Benchmark:
         return require(root / name, "WBT's file (the notebook's `download` parameter fetches it)")
 
     files = [authors_file(f"{stem}_crossval_index.json")]
-    if task in _IMAGE_FILES:
+    if task == FACES_COPY:
+        files.append(require(folder / "shifts/pie32.npz", "CMU-PIE's 32×32 `X`, `y` and `domain`"))
+        with np.load(files[1], allow_pickle=False) as archive:
+            domain, rows = np.nonzero(np.array(names)[:, None] == archive["domain"])
+            X, y = archive["X"][rows].reshape(len(rows), -1), archive["y"][rows]
+    elif task in _IMAGE_FILES:
         pattern, features, labels, contents = _IMAGE_FILES[task]
         files += [require(root / pattern.format(name), contents) for name in names]
         mats = [loadmat(file) for file in files[1:]]

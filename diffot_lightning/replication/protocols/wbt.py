@@ -65,7 +65,10 @@ TABLE_1 = {
         "PIE29": Row(1e-3, 1e-3, 0, 5, 66.74, 4.78),
     },
 }
-ROWS = TABLE_1 | {wbt_data.STAND_IN: {"third": Row(1e-2, 1e-2, 0, 5)}}
+ROWS = TABLE_1 | {
+    wbt_data.FACES_COPY: TABLE_1["faces"],
+    wbt_data.STAND_IN: {"third": Row(1e-2, 1e-2, 0, 5)},
+}
 
 
 def make_transport(method: str, row: Row, seed: int = 0) -> BarycenterTransport:
@@ -82,7 +85,7 @@ def make_transport(method: str, row: Row, seed: int = 0) -> BarycenterTransport:
 
 
 def _classifier(task: str, rows: int, trees: int, seed: int) -> Any:
-    if task == "faces":
+    if task in ("faces", wbt_data.FACES_COPY):
         return KNeighborsClassifier(1)
     if task == "objects":  # a mean cross-entropy plus 1e-3 times the squared weights
         return LogisticRegression(C=1 / (2e-3 * rows), max_iter=1000)
