@@ -35,15 +35,15 @@ def write(folder, classes, suffix):
 
 @pytest.fixture
 def resnets(monkeypatch):
-    """Each real ResNet-50 that a run builds, with its first layer's weights at the start."""
-    built, build = [], networks.resnet50
+    """Each real ResNet that a run builds, with its first layer's weights at the start."""
+    built, build = [], networks.resnet
 
-    def remember(pretrained):
-        network = build(pretrained)
+    def remember(depth, pretrained):
+        network = build(depth, pretrained)
         built.append((network, network.conv1.weight.detach().clone()))
         return network
 
-    monkeypatch.setattr(networks, "resnet50", remember)
+    monkeypatch.setattr(networks, "resnet", remember)
     return built
 
 

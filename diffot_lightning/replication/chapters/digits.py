@@ -20,6 +20,7 @@ from diffot_lightning.replication.protocols.digits import (
     NETWORKS,
     STAND_IN,
     Schedule,
+    splits_of,
     train,
 )
 from diffot_lightning.replication.protocols.machine import Machine
@@ -27,6 +28,9 @@ from diffot_lightning.replication.protocols.recipes import METHODS, PAPER_SEEDS
 from diffot_lightning.replication.reports.deep import COLOURS, departures, methods_in
 
 TASKS = {"svhn-mnist": "SVHN→MNIST", "usps-mnist": "USPS→MNIST", "mnist-usps": "MNIST→USPS"}
+#: Smaller experiments that only the cpu profile offers. Neither counts in the scorecard.
+RECROPPED, TINY = "recropped-mnist", "usps-mnist-tiny"
+TITLES = TASKS | {RECROPPED: "Recropped SVHN (stand-in)→MNIST", TINY: "USPS→MNIST at 8×8 pixels"}
 DIGIT_METHODS = [method for method in METHODS if method != "one-stage-control"]
 
 #: Table 1a: the mean and standard deviation on each task, in the order of ``TASKS``.
@@ -54,7 +58,11 @@ _LAPTOP = {
     "svhn-mnist": ("large-batch-norm", 2, 5),
     "usps-mnist": ("small", 10, 100),
     "mnist-usps": ("small", 1, 4),
+    RECROPPED: ("half", 8, 8),
+    TINY: ("tiny", 10, 20),
 }
+# On so few images, the published batch of 500 would leave too few steps to learn in.
+_BATCH_SIZES = {STAND_IN: 50, RECROPPED: 100}
 
 
 def run(
@@ -74,7 +82,7 @@ def run(
     record: bool = False,
 ) -> pd.DataFrame:
     """Run the chapter. The parameters are the notebook's; empty ones take the profile's value."""
-    offered = by_profile(profile, quick=[STAND_IN], cpu=list(TASKS), paper=list(TASKS))
+    offered = by_profile(profile, quick=[STAND_IN], cpu=list(TITLES), paper=list(TASKS))
     usual = ["usps-mnist", "mnist-usps"] if profile == "cpu" else None
     folder = data_folder(data)
     # Look for every file first, so that a missing one does not surface hours into the runs.
@@ -84,12 +92,13 @@ def run(
         usual_network, source_epochs, usual_epochs = by_profile(
             profile, quick=("tiny", 6, 6), cpu=_LAPTOP.get(task, _PAPER), paper=_PAPER
         )
+        batch = {"batch_size": _BATCH_SIZES[task]} if task in _BATCH_SIZES else {}
         schedule = Schedule(
             one_of("network", network or usual_network, NETWORKS),
             min(source_epochs, epochs or source_epochs),
             epochs or usual_epochs,
             Machine.of(profile, devices, precision),
-            ({"batch_size": 50} if profile == "quick" else {}) | dict(settings or {}),
+            batch | dict(settings or {}),
         )
         jobs = results.grid(
             task=[task],
@@ -211,9 +220,7 @@ def _measure(folder: Path, schedule: Schedule, task: str, method: str, seed: int
 def _files(folder: Path, task: str, download: bool) -> list[Path]:
     if task == STAND_IN:
         return []
-    source, target = task.split("-")
     if download:
-        download_digits(folder, source)
-        download_digits(folder, target)
-    wanted = [(source, "train"), (target, "train"), (target, "test")]
-    return [path for domain, split in wanted for path in digit_files(folder, domain, split)]
+        for domain in dict(splits_of(task)):
+            download_digits(folder, domain)
+    return [path for split in splits_of(task) for path in digit_files(folder, *split)]

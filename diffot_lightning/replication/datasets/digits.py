@@ -14,6 +14,8 @@ from torch.utils.data import TensorDataset
 
 from diffot_lightning.replication.parameters import one_of, require
 
+#: A stand-in for SVHN: 9,360 digits of its test split, cropped again from the photographs.
+RECROPPED = "recropped"
 #: Each domain's files in the data folder, under the names that torchvision gives its downloads.
 FILES: dict[str, dict[str, tuple[str, ...]]] = {
     "mnist": {
@@ -22,13 +24,17 @@ FILES: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "usps": {"train": ("USPS/usps.bz2",), "test": ("USPS/usps.t.bz2",)},
     "svhn": {"train": ("SVHN/train_32x32.mat",), "test": ("SVHN/test_32x32.mat",)},
+    RECROPPED: {"train": ("shifts/svhn_recropped.npz",)},
 }
 
 
 def digit_files(folder: Path, domain: str, split: str) -> list[Path]:
     """The files of one split. A missing one is an error that says what to put where."""
-    names = FILES[one_of("digit domain", domain, FILES)][one_of("split", split, ("train", "test"))]
+    splits = FILES[one_of("digit domain", domain, FILES)]
+    names = splits[one_of("split", split, splits)]
     contents = f"{domain.upper()}'s file (the notebook's `download` parameter fetches it)"
+    if domain == RECROPPED:
+        contents = "house numbers as `X`, (n, 32, 32, 3) bytes, and their digits as `y`"
     return [require(folder / name, contents) for name in names]
 
 
@@ -41,14 +47,14 @@ def download_digits(folder: Path, domain: str) -> None:
             MNIST(folder, train=split == "train", download=True)
         elif domain == "usps":
             USPS(folder / "USPS", train=split == "train", download=True)
-        else:
+        elif domain == "svhn":
             SVHN(folder / "SVHN", split=split, download=True)
 
 
 def load_digits(
     folder: Path, domain: str, split: str = "train", *, size: int = 28, channels: int = 1
 ) -> TensorDataset:
-    """Read one split of ``"mnist"``, ``"usps"`` or ``"svhn"``.
+    """Read one split of ``"mnist"``, ``"usps"``, ``"svhn"`` or ``"recropped"``.
 
     Returns
     -------
@@ -62,6 +68,10 @@ def load_digits(
     elif domain == "usps":
         rows, classes = datasets.load_svmlight_file(files[0], n_features=256, zero_based=False)
         images, labels = rows.toarray().reshape(-1, 1, 16, 16), classes - 1
+    elif domain == RECROPPED:
+        with np.load(files[0], allow_pickle=False) as archive:
+            images = archive["X"].transpose(0, 3, 1, 2) / np.float32(127.5) - 1
+            labels = archive["y"]
     else:
         matrices = loadmat(files[0])
         images = matrices["X"].transpose(3, 2, 0, 1) / np.float32(127.5) - 1

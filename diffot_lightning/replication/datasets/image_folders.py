@@ -66,8 +66,8 @@ def read_domains(root: Path, names: tuple[str, ...] = ()) -> Domains:
     list. Any other holds all the images in its class folders. Classes are matched by name, and
     domains whose classes differ are an error.
     """
-    entries = {plain(entry.name): entry for entry in _visible(root)}
-    spellings = spelt_once((entry.name for entry in _visible(root) if entry.is_dir()), root)
+    entries = {plain(entry.name): entry for entry in visible(root)}
+    spellings = spelt_once((entry.name for entry in visible(root) if entry.is_dir()), root)
     folders = {name: root / spelling for name, spelling in spellings.items()}
     if missing := [name for name in names if name not in folders]:
         raise FileNotFoundError(f"{root} needs a folder for each of {missing}: {list(folders)}.")
@@ -102,7 +102,7 @@ def read_domains(root: Path, names: tuple[str, ...] = ()) -> Domains:
 
 def read_folder(folder: Path) -> dict[Path, str]:
     """Each image under a domain's folder, with the name of its class."""
-    folders = [entry for entry in _visible(folder) if entry.is_dir()]
+    folders = [entry for entry in visible(folder) if entry.is_dir()]
     if [plain(entry.name) for entry in folders] == ["images"]:
         return read_folder(folders[0])
     return {image: plain(entry.name) for entry in folders for image in _images(entry)}
@@ -155,20 +155,21 @@ def _locate(start: Path, folder: PurePosixPath) -> Path:
     if (start / folder).is_dir() or not start.is_dir():
         return start / folder
     first, *rest = folder.parts
-    children = {plain(entry.name): entry for entry in _visible(start) if entry.is_dir()}
+    children = {plain(entry.name): entry for entry in visible(start) if entry.is_dir()}
     if plain(first) in children:
         return _locate(children[plain(first)], PurePosixPath(*rest))
     return _locate(children["images"], folder) if "images" in children else start / folder
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, without the hidden ones and what macOS adds to an archive."""
     return sorted(
         entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))
     )
 
 
 def _images(folder: Path) -> Iterator[Path]:
-    for entry in _visible(folder):
+    for entry in visible(folder):
         if entry.suffix.lower() in _SUFFIXES:
             yield entry
         elif entry.is_dir():

@@ -1,5 +1,7 @@
 """What the ResNet-50 protocols train on: augmented images, cached features, or a simulation."""
 
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torchvision.transforms import v2
 from tqdm import tqdm
 
 from diffot_lightning.replication import provenance, results
-from diffot_lightning.replication.datasets.image_folders import Domains, plain, spelt_once
+from diffot_lightning.replication.datasets.image_folders import Domains, plain, spelt_once, visible
 
 _TO_TENSOR = v2.Compose(
     [
@@ -94,6 +96,17 @@ def frozen_features(
             partial.replace(cached)
         features[domain] = np.load(cached)
     return Domains(domains.classes, features, domains.labels)
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder of domains in a zip file, which is unpacked once, under ``runs/images``."""
+    folder = results.output_folder() / "runs" / "images" / provenance.digest(archive)[:12]
+    if not folder.exists():
+        partial = folder.with_suffix(f".{os.getpid()}.partial")
+        shutil.unpack_archive(archive, partial, "zip")
+        partial.replace(folder)
+    inner = [entry for entry in visible(folder) if entry.is_dir()]
+    return inner[0] if len(inner) == 1 else folder
 
 
 def read_features(path: Path) -> Domains:

@@ -19,10 +19,12 @@ from diffot_lightning.replication.protocols.networks import PlainClassifier
 from diffot_lightning.replication.protocols.recipes import recipe
 
 STAND_IN = "stand-in"
+DIGITS = 10
 #: Each network, with the side and the channels of the images that it takes.
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
     "tiny": (networks.tiny_digit_backbone, 8, 1),
     "small": (networks.small_digit_backbone, 28, 1),
+    "half": (partial(networks.large_digit_backbone, "batch", shrink=2), 16, 3),
     "large": (networks.large_digit_backbone, 32, 3),
     "large-batch-norm": (partial(networks.large_digit_backbone, "batch"), 32, 3),
 }
@@ -48,6 +50,8 @@ def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -
     dict
         ``accuracy``; ``before``, the accuracy after the source-only epochs; and ``curve``, the
         accuracy on the first 2,000 test images at the start and after each tenth of the steps.
+        The commonest mistake is ``digit`` ``taken_for`` another; it costs ``lost`` points of
+        accuracy, and cost ``lost_before`` after the source-only epochs.
     """
     backbone, size, channels = NETWORKS[schedule.network]
     source, target, test = _splits(folder, task, size=size, channels=channels)
@@ -56,7 +60,7 @@ def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -
         raise ValueError(f"The digits recipe has one stage, not {plan.stages}. Drop `stages`.")
 
     seed_everything(seed, verbose=False)
-    head = nn.Linear(networks.DIGIT_FEATURES, 10)
+    head = nn.Linear(networks.DIGIT_FEATURES, DIGITS)
     model = PlainClassifier(
         backbone(), head, lambda model: torch.optim.Adam(model.parameters(), plan.learning_rate)
     )
@@ -67,32 +71,51 @@ def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -
     steps_per_epoch = max(len(source) // plan.batch_size, 1)
 
     machine.fit(model, source_loader, schedule.source_epochs * steps_per_epoch, [])
-    before = accuracy(model, *test.tensors)
+    before = confusions(model, *test.tensors)
 
     curve = _Curve(*test[:CURVE_IMAGES])
     callbacks: list[Callback] = [curve]
     if method != "source-only":
         callbacks.append(DiffusionOT(target_loader, **plan.options))
     machine.fit(model, source_loader, schedule.epochs * steps_per_epoch, callbacks)
-    return {"accuracy": accuracy(model, *test.tensors), "before": before, "curve": curve.points}
+    after = confusions(model, *test.tensors)
+    digit, taken_for = divmod(int(after.clone().fill_diagonal_(0).argmax()), len(after))
+    return {
+        "accuracy": _accuracy(after),
+        "before": _accuracy(before),
+        "curve": curve.points,
+        "digit": digit,
+        "taken_for": taken_for,
+        "lost": round(after[digit, taken_for].item(), 2),
+        "lost_before": round(before[digit, taken_for].item(), 2),
+    }
 
 
 @torch.no_grad()
-def accuracy(model: LightningModule, images: Tensor, labels: Tensor) -> float:
-    """The percentage of ``images`` that the model, in evaluation mode, gets right."""
+def confusions(model: LightningModule, images: Tensor, labels: Tensor) -> Tensor:
+    """The percentage of ``images`` by true digit and predicted digit, in evaluation mode."""
     was_training = model.training
     model.eval()
     guesses = torch.cat([model(part.to(model.device)).argmax(1) for part in images.split(250)])
     model.train(was_training)
-    return round(100 * (guesses.cpu() == labels).double().mean().item(), 2)
+    counts = torch.bincount(DIGITS * labels + guesses.cpu(), minlength=DIGITS**2)
+    return 100 * counts.view(DIGITS, DIGITS).double() / len(labels)
+
+
+def splits_of(task: str) -> list[tuple[str, str]]:
+    """The domain and split to learn from, to adapt to and to score on."""
+    source, target = task.split("-")[:2]
+    return [(source, "train"), (target, "train"), (target, "test")]
+
+
+def _accuracy(confused: Tensor) -> float:
+    return round(confused.trace().item(), 2)
 
 
 def _splits(folder: Path, task: str, **shape: int) -> list[TensorDataset]:
     if task == STAND_IN:
         return stand_in_digits(**shape)
-    source, target = task.split("-")
-    wanted = [(source, "train"), (target, "train"), (target, "test")]
-    return [load_digits(folder, domain, split, **shape) for domain, split in wanted]
+    return [load_digits(folder, domain, split, **shape) for domain, split in splits_of(task)]
 
 
 class _Curve(Callback):
@@ -113,4 +136,4 @@ class _Curve(Callback):
 
     def _score(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with trainer.precision_plugin.forward_context():
-            self.points.append(accuracy(pl_module, self.images, self.labels))
+            self.points.append(_accuracy(confusions(pl_module, self.images, self.labels)))

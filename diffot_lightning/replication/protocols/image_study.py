@@ -15,6 +15,7 @@ from diffot_lightning.replication.datasets.images import (
     frozen_features,
     read_features,
     simulated_features,
+    unpacked,
 )
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, one_of, require
 from diffot_lightning.replication.protocols import networks
@@ -55,6 +56,8 @@ def run(
     settings: Mapping[str, Any] | None = None,
     pretrained: bool = True,
     crop: int = 224,
+    depth: int = 50,
+    test_view: str = "ten-crops",
     devices: int = 1,
     workers: int = 0,
     precision: str = "",
@@ -65,7 +68,7 @@ def run(
     backbone = backbone or by_profile(profile, quick="frozen", cpu="frozen", paper="fine-tuned")
     frozen = one_of("backbone", backbone, ("frozen", "fine-tuned")) == "frozen"
     domains, paths = _read(benchmark, data_folder(data), dataset)
-    of_images = any(path.is_dir() for path in paths)
+    of_images = any(path.suffix != ".npz" for path in paths)
     if not frozen and not of_images:
         raise ValueError(
             f"Fine-tuning needs a folder of images, but `dataset` is {str(dataset)!r}. Name a "
@@ -74,7 +77,8 @@ def run(
     pairs = task_names(list(domains.inputs))
     if tuple(domains.inputs) in (_VISDA_DOMAINS, ("source", "target")):
         pairs = dict([next(iter(pairs.items()))])  # These names give the direction.
-    offered = [name for name in METHODS if name != "one-stage-control" or benchmark == "visda"]
+    idle = ["exact-control"] if benchmark == "visda" else ["exact-control", "one-stage-control"]
+    offered = [name for name in METHODS if name not in idle]
     jobs = results.grid(
         seed=range(seed, seed + (seeds or (1 if profile == "quick" else PAPER_SEEDS))),
         task=chosen("task", tasks, pairs),
@@ -94,10 +98,15 @@ def run(
         crop,
         Machine.of(profile, devices, precision, 0 if frozen else workers),
         ({} if name == benchmark else usual) | dict(settings or {}),
+        depth,
+        test_view,
     )
+    stored = asdict(schedule)
+    if frozen:  # Frozen features are always those of ResNet-50, at the centre.
+        del stored["depth"], stored["test_view"]
     if frozen and of_images:
         weights = "resnet50.tv_in1k" if pretrained else "resnet50, random weights"
-        network = partial(networks.resnet50, pretrained)
+        network = partial(networks.resnet, 50, pretrained)
         domains = frozen_features(domains, network, weights, crop, workers)
 
     def measure(task: str, method: str, seed: int) -> Any:
@@ -107,10 +116,10 @@ def run(
         return schedule.machine.launch(train, domains, pairs[task], schedule, method, seed, embed)
 
     runs = results.run_study(
-        study(benchmark, name, backbone),
+        study(benchmark, name, backbone, depth),
         measure,
         jobs,
-        settings=asdict(schedule),
+        settings=stored,
         data=paths,
         record=record,
     )
@@ -119,9 +128,9 @@ def run(
     return runs
 
 
-def study(benchmark: str, dataset: str, backbone: str) -> str:
+def study(benchmark: str, dataset: str, backbone: str, depth: int = 50) -> str:
     """The name under which a benchmark's recipe on a data set is recorded."""
-    return f"{plain(benchmark)}/{dataset}-{backbone}"
+    return f"{plain(benchmark)}/{dataset}-{backbone}" + f"-resnet{depth}" * (depth != 50)
 
 
 def task_names(domains: Sequence[str]) -> dict[str, tuple[str, str]]:
@@ -142,7 +151,8 @@ def _read(benchmark: str, folder: Path, dataset: str | Path) -> tuple[Domains, l
             "and they will be computed)"
         )
         return read_features(require(path, contents)), [path]
-    require(path, "the unpacked images, as <domain>/<class>/<image>,")
+    require(path, "the images, as <domain>/<class>/<image>,")
+    root = unpacked(path) if path.suffix == ".zip" else path
     # VisDA's folder may also hold its test split, which the paper does not use.
-    is_visda = benchmark == "visda" and all((path / name).is_dir() for name in _VISDA_DOMAINS)
-    return read_domains(path, _VISDA_DOMAINS if is_visda else ()), [path]
+    is_visda = benchmark == "visda" and all((root / name).is_dir() for name in _VISDA_DOMAINS)
+    return read_domains(root, _VISDA_DOMAINS if is_visda else ()), [path]

@@ -1,4 +1,4 @@
-"""The ResNet-50 recipe of Office-Home and VisDA (D.2.2 and D.2.3), fine-tuned or frozen."""
+"""The ResNet recipe of Office-Home and VisDA (D.2.2 and D.2.3), fine-tuned or frozen."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -38,6 +38,10 @@ class Schedule:
         Whether the inputs are features, so that only the bottleneck and the head train.
     steps : int
         0 means the published number for each method.
+    depth : {50, 18}
+        Which ResNet is fine-tuned.
+    test_view : {"ten-crops", "centre"}
+        What of each target image is scored.
     """
 
     benchmark: str
@@ -47,6 +51,8 @@ class Schedule:
     crop: int = 224
     machine: Machine = field(default_factory=Machine)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    depth: int = 50
+    test_view: str = "ten-crops"
 
     def recipe(self, method: str, classes: int) -> Recipe:
         """The method's recipe, with as many rows of each class as the published batch has."""
@@ -77,7 +83,8 @@ def train(
     if schedule.frozen:
         body, width = nn.Identity(), domains.inputs[source].shape[1]
     else:
-        body, width = networks.resnet50(schedule.pretrained), networks.RESNET_FEATURES
+        body = networks.resnet(schedule.depth, schedule.pretrained)
+        width = networks.RESNET_FEATURES[schedule.depth]
     backbone = nn.Sequential(body, nn.Linear(width, networks.BOTTLENECK))
     head = nn.Linear(networks.BOTTLENECK, len(domains.classes))
 
@@ -100,7 +107,7 @@ def train(
     if model.global_rank:
         return None
 
-    test = _rows(domains.inputs[target], None, "ten-crops", schedule)
+    test = _rows(domains.inputs[target], None, schedule.test_view, schedule)
     size = 1024 if schedule.frozen else 8
     features, guesses = predict(model, DataLoader(test, size, num_workers=machine.workers))
     labels = domains.labels[target]
@@ -120,7 +127,8 @@ def predict(model: Any, loader: DataLoader) -> tuple[np.ndarray, np.ndarray]:
     model.eval()
     features, guesses = [], []
     for batch in loader:
-        crops = batch if isinstance(batch, Tensor) else batch[0][:, None]
+        rows = batch if isinstance(batch, Tensor) else batch[0]
+        crops = rows if rows.ndim % 2 else rows[:, None]  # features are 1-D, and an image 3-D
         hidden = model.backbone(crops.flatten(0, 1).to(model.device)).unflatten(0, crops.shape[:2])
         features.append(hidden.mean(1).cpu())
         guesses.append(model.head(hidden).softmax(-1).mean(1).argmax(1).cpu())

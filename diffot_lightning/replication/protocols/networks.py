@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 DIGIT_FEATURES = 128
-RESNET_FEATURES = 2048
+#: The width of the last layer of a ResNet, by its depth.
+RESNET_FEATURES = {18: 512, 50: 2048}
 BOTTLENECK = 512
 
 
@@ -20,15 +21,17 @@ def small_digit_backbone() -> nn.Sequential:
     )
 
 
-def large_digit_backbone(norm: str = "layer") -> nn.Sequential:
+def large_digit_backbone(norm: str = "layer", shrink: int = 1) -> nn.Sequential:
     """The paper's network (D.2.1): ``(n, 3, 32, 32)`` to ``(n, 128)``.
 
     The paper's text has ``norm="layer"``; the code of JUMBOT and m-POT has ``"batch"``.
+    ``shrink`` divides both the channels of each convolution and the side of the images.
     """
-    widths = [3, 32, 32, 64, 64, 128, 128]
-    return _digit_backbone(
-        *(_block(widths[i], widths[i + 1], padding=1, pool=i % 2 == 1, norm=norm) for i in range(6))
-    )
+    widths = [3, *(width // shrink for width in (32, 32, 64, 64, 128, 128))]
+    blocks = [
+        _block(widths[i], widths[i + 1], padding=1, pool=i % 2 == 1, norm=norm) for i in range(6)
+    ]
+    return _digit_backbone(*blocks, width=widths[-1] * (4 // shrink) ** 2)
 
 
 def tiny_digit_backbone() -> nn.Sequential:
@@ -36,14 +39,14 @@ def tiny_digit_backbone() -> nn.Sequential:
     return _digit_backbone(_block(1, 16, padding=1), _block(16, 32, pool=True), width=288)
 
 
-def resnet50(pretrained: bool = True) -> nn.Module:
-    """ResNet-50 without its last layer: ``(n, 3, h, w)`` to ``(n, 2048)``.
+def resnet(depth: int, pretrained: bool = True) -> nn.Module:
+    """A ResNet without its last layer: ``(n, 3, h, w)`` to ``(n, RESNET_FEATURES[depth])``.
 
     timm downloads torchvision's ImageNet V1 weights, which the published recipes start from.
     """
     import timm  # It takes seconds to import, and only the image protocols need it.
 
-    return timm.create_model("resnet50.tv_in1k", pretrained=pretrained, num_classes=0)
+    return timm.create_model(f"resnet{depth}.tv_in1k", pretrained=pretrained, num_classes=0)
 
 
 def _digit_backbone(*blocks: nn.Module, width: int = 2048) -> nn.Sequential:

@@ -21,8 +21,11 @@ METHODS = {
     "euclidean-control": "Control: Euclidean cost",
     "label-control": "Control: label term alone",
     "one-stage-control": "Control: one stage",
+    "exact-control": "Control: no approximations",
     "default": "Our default",
 }
+#: The exact control's tolerance: 500 times as tight as the presets', and within float32's reach.
+_EXACT_TOL = 1e-5
 #: The settings that a rerun may change, by the part that each belongs to.
 SETTINGS = {
     "recipe": ("batch_size", "learning_rate", "stages"),
@@ -91,5 +94,8 @@ def recipe(method: str, benchmark: str, settings: Mapping[str, Any]) -> Recipe:
         parts["cost"] = EuclideanCost()
     if method == "label-control":
         parts["feature_weight"] = 0.0
+    if method == "exact-control":
+        parts["cost"] = changed(parts["cost"], {"median_rows": base.batch_size * base.stages})
+        parts["solver"] = changed(parts["solver"], {"tol": _EXACT_TOL})
     stages = 1 if method == "one-stage-control" else base.stages
     return replace(base, loss=AlignmentLoss.from_preset(name, **parts), stages=stages)

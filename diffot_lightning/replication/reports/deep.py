@@ -11,7 +11,8 @@ from diffot_lightning.replication import results
 from diffot_lightning.replication.claims import mean_and_sd, per_seed
 from diffot_lightning.replication.protocols.recipes import METHODS, PAPER_SEEDS
 
-COLOURS = dict(zip(METHODS, ["0.5", "C5", "C1", "C6", "C0", "C3", "C4", "C9", "C2"], strict=True))
+_PALETTE = ["0.5", "C5", "C1", "C6", "C0", "C3", "C4", "C9", "C8", "C2"]
+COLOURS = dict(zip(METHODS, _PALETTE, strict=True))
 
 
 def methods_in(runs: pd.DataFrame) -> list[str]:
