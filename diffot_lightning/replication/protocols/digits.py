@@ -51,7 +51,7 @@ def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -
         ``accuracy``; ``before``, the accuracy after the source-only epochs; and ``curve``, the
         accuracy on the first 2,000 test images at the start and after each tenth of the steps.
         The commonest mistake is ``digit`` ``taken_for`` another; it costs ``lost`` points of
-        accuracy, and cost ``lost_before`` after the source-only epochs.
+        accuracy at the end, and ``lost_curve`` at the times of ``curve``, on all the test images.
     """
     backbone, size, channels = NETWORKS[schedule.network]
     source, target, test = _splits(folder, task, size=size, channels=channels)
@@ -71,41 +71,53 @@ def train(folder: Path, task: str, schedule: Schedule, method: str, seed: int) -
     steps_per_epoch = max(len(source) // plan.batch_size, 1)
 
     machine.fit(model, source_loader, schedule.source_epochs * steps_per_epoch, [])
-    before = confusions(model, *test.tensors)
+    before = _confusions(test.tensors[1], predict(model, test.tensors[0]))
 
-    curve = _Curve(*test[:CURVE_IMAGES])
+    curve = _Curve(test.tensors[0])
     callbacks: list[Callback] = [curve]
     if method != "source-only":
         callbacks.append(DiffusionOT(target_loader, **plan.options))
     machine.fit(model, source_loader, schedule.epochs * steps_per_epoch, callbacks)
-    after = confusions(model, *test.tensors)
+    labels = test.tensors[1]
+    after = _confusions(labels, predict(model, test.tensors[0]))
     digit, taken_for = divmod(int(after.clone().fill_diagonal_(0).argmax()), len(after))
     return {
         "accuracy": _accuracy(after),
         "before": _accuracy(before),
-        "curve": curve.points,
+        "curve": [
+            _accuracy(_confusions(labels[:CURVE_IMAGES], guesses[:CURVE_IMAGES]))
+            for guesses in curve.guesses
+        ],
         "digit": digit,
         "taken_for": taken_for,
         "lost": round(after[digit, taken_for].item(), 2),
-        "lost_before": round(before[digit, taken_for].item(), 2),
+        "lost_curve": [
+            round(_confusions(labels, guesses)[digit, taken_for].item(), 2)
+            for guesses in curve.guesses
+        ],
     }
 
 
 @torch.no_grad()
-def confusions(model: LightningModule, images: Tensor, labels: Tensor) -> Tensor:
-    """The percentage of ``images`` by true digit and predicted digit, in evaluation mode."""
+def predict(model: LightningModule, images: Tensor) -> Tensor:
+    """The digit that the model, in evaluation mode, takes each image for."""
     was_training = model.training
     model.eval()
     guesses = torch.cat([model(part.to(model.device)).argmax(1) for part in images.split(250)])
     model.train(was_training)
-    counts = torch.bincount(DIGITS * labels + guesses.cpu(), minlength=DIGITS**2)
-    return 100 * counts.view(DIGITS, DIGITS).double() / len(labels)
+    return guesses.cpu()
 
 
 def splits_of(task: str) -> list[tuple[str, str]]:
     """The domain and split to learn from, to adapt to and to score on."""
     source, target = task.split("-")[:2]
     return [(source, "train"), (target, "train"), (target, "test")]
+
+
+def _confusions(labels: Tensor, guesses: Tensor) -> Tensor:
+    """The percentage of the images, by true digit and predicted digit."""
+    counts = torch.bincount(DIGITS * labels + guesses, minlength=DIGITS**2)
+    return 100 * counts.view(DIGITS, DIGITS).double() / len(labels)
 
 
 def _accuracy(confused: Tensor) -> float:
@@ -119,21 +131,21 @@ def _splits(folder: Path, task: str, **shape: int) -> list[TensorDataset]:
 
 
 class _Curve(Callback):
-    """Scores the model as it trains. Nothing reads the scores until the run has ended."""
+    """Notes the predictions as the model trains. They are scored once the run has ended."""
 
-    def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.images, self.labels = images, labels
-        self.points: list[float] = []
+    def __init__(self, images: Tensor) -> None:
+        self.images = images
+        self.guesses: list[Tensor] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._score(trainer, pl_module)
+        self._note(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        if trainer.global_step * CURVE_POINTS >= len(self.points) * trainer.max_steps:
-            self._score(trainer, pl_module)
+        if trainer.global_step * CURVE_POINTS >= len(self.guesses) * trainer.max_steps:
+            self._note(trainer, pl_module)
 
-    def _score(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _note(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with trainer.precision_plugin.forward_context():
-            self.points.append(_accuracy(confusions(pl_module, self.images, self.labels)))
+            self.guesses.append(predict(pl_module, self.images))
