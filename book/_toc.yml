@@ -22,6 +22,7 @@ parts:
       - file: chapters/two_moons
       - file: chapters/digits
       - file: chapters/office_home
+      - file: chapters/office31
       - file: chapters/visda
       - file: chapters/eeg
       - file: chapters/multi_source

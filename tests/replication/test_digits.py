@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -75,6 +76,19 @@ def test_every_task_runs_from_files_in_the_official_layout(folder, task, network
     assert row.curve == [row.before, row.accuracy]
 
 
+def test_the_recropped_stand_in_trains_the_half_size_network(folder):
+    images = np.zeros((20, 32, 32, 3), np.uint8)
+    images[..., 0] = 255
+    (folder / "shifts").mkdir()
+    np.savez(folder / "shifts/svhn_recropped.npz", X=images, y=np.arange(20) % 10)
+    pixels = load_digits(folder, "recropped", size=16, channels=3).tensors[0]
+    torch.testing.assert_close(pixels.mean((0, 2, 3)), torch.tensor([1.0, -1, -1]))
+    options = {"methods": "jumbot", "epochs": 1, "settings": {"batch_size": 20}}
+    [row] = digits.run("cpu", data=folder, tasks=digits.RECROPPED, **options).itertuples()
+    assert row.digit != row.taken_for
+    assert 0 < row.lost == row.lost_curve[-1] <= 100 - row.accuracy
+
+
 def test_a_missing_file_is_named_before_anything_trains(folder):
     (folder / "USPS/usps.t.bz2").unlink()
     with pytest.raises(FileNotFoundError, match=r"usps\.t\.bz2 does not exist.*download"):
@@ -105,6 +119,9 @@ def test_each_control_differs_from_the_diffusion_preset_only_as_named():
     for control in (plain, labels):
         assert control.loss.solver == ours.loss.solver
         assert (control.loss.label_weight, control.learning_rate) == (1, 0.5)
+    exact = recipe("exact-control", "digits", settings).loss
+    assert exact.cost == replace(ours.loss.cost, median_rows=ours.batch_size)
+    assert exact.solver == replace(ours.loss.solver, tol=1e-5)
     assert recipe("default", "digits", {}).options == {}
     with pytest.raises(ValueError, match="Did you mean 'tau'"):
         recipe("jumbot", "digits", {"tao": 1})

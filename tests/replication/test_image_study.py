@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from diffot_lightning.replication import results
-from diffot_lightning.replication.chapters import office_home, visda
+from diffot_lightning.replication.chapters import office31, office_home, visda
 from diffot_lightning.replication.claims import Verdict
 from diffot_lightning.replication.protocols import images as image_protocol
 from diffot_lightning.replication.protocols import networks
@@ -73,6 +75,18 @@ def test_office_home_fine_tunes_resnet50_through_the_callback(tmp_path, resnets)
     assert not torch.equal(network.conv1.weight.cpu(), before)
     assert network.bn1.num_batches_tracked == 2 * 2
     assert "stand-in" in runs.attrs["data"]  # two classes are not Office-Home, whatever the name
+
+
+def test_office31_fine_tunes_resnet18_from_its_archive(tmp_path, resnets):
+    for domain in ("amazon", "dslr", "webcam"):
+        write(tmp_path / "packed/office31" / domain / "images", ["bike", "mug"], "jpg")
+    archive = tmp_path / office31.ARCHIVE
+    shutil.make_archive(archive.with_suffix(""), "zip", tmp_path / "packed")
+    options = {"steps": 2, "pretrained": False, "settings": {"batch_size": 4}}
+    runs = office31.run("cpu", data=tmp_path, methods="diffusion", **options)
+    [(network, before)] = resnets
+    assert (runs["task"].item(), network.num_features) == ("A-W", 512)
+    assert not torch.equal(network.conv1.weight, before)
 
 
 def test_a_frozen_backbone_reads_each_folder_once(tmp_path, resnets):

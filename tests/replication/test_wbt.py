@@ -51,6 +51,14 @@ def test_the_image_tasks_run_end_to_end(tmp_path, task, file, keys):
         wbt_data.load(task, tmp_path)
 
 
+def test_the_copy_of_the_faces_is_stacked_as_the_folds_expect(data_dir):
+    faces = wbt_data.load(wbt_data.FACES_COPY, data_dir)
+    assert list(dict.fromkeys(faces.domain)) == ["PIE07", "PIE29", "PIE05", "PIE09"]
+    Xs, _, Xt, yt = faces.split("PIE05")
+    assert [len(X) for X in (*Xs, Xt)] == [1629, 1632, 1632, 3332]
+    assert (Xt.shape[1], len(set(yt))) == (32 * 32, 68)
+
+
 def test_the_wasserstein_term_of_shifted_copies_is_their_mean_shift():
     X = np.random.default_rng(0).normal(size=(20, 2))
     assert wbt.wasserstein_term([np.add(X, [3, 4]), np.add(X, [0, 1])], X) == pytest.approx(3)
