@@ -1,7 +1,7 @@
-"""Pairs of real domains for the estimators, split in two by data set.
+"""Pairs of real domains for the estimators.
 
-The default of ``TransportClassifier`` was designed on ``DESIGN``, and revised once after its first
-run on ``SET_ASIDE``. ``UNSEEN`` holds other pairs of two of those data sets, which guided nothing.
+The target labels of ``DESIGN`` guided the default of ``TransportClassifier``. ``FRESH`` was listed
+before that design began, and is run only once it is fixed.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,21 +12,33 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.io import loadmat
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 
+from diffot_lightning.replication.datasets import digits
 from diffot_lightning.replication.datasets import eeg as eeg_data
 from diffot_lightning.replication.datasets import wbt as wbt_data
 from diffot_lightning.replication.parameters import require
 
-DESIGN = ("eeg", "office-31", "audio", "gas")
-SET_ASIDE = ("activity", "faces", "heart", "reviews")
-UNSEEN = ("other subjects", "other poses")
+DESIGN = (
+    *("eeg", "office-31", "audio", "gas", "activity", "other subjects"),
+    *("faces", "other poses", "heart", "reviews"),
+)
+#: Three data sets that ``DESIGN`` lacks, then other pairs from four that it has.
+FRESH = ("surf", "digits", "census", "four-class eeg", "new subjects", "new batches", "new noises")
 
 # Domains are cut down, in rows and in width, so that the peers finish in minutes.
 MOST_ROWS = 800
 _WORDS = 600
 _CHANNELS = 22
+_DIGIT_SIDE = 16  # USPS's own
+
+_BATCHES = (
+    *((1, later) for later in (2, 3, 4, 5, 6, 8, 9)),
+    *pairwise((2, 3, 4, 5, 6, 8, 9)),
+)
+_NEW_BATCHES = ((2, 1), (3, 2), (6, 3), (9, 6), (2, 6), (3, 9), (8, 5), (6, 9))
 
 
 class Pair(NamedTuple):
@@ -77,32 +89,69 @@ def _office(folder: Path) -> Pairs:
     return _pairs(X[:, ::4], y, domain, permutations(np.unique(domain), 2)), (file,)
 
 
-def _audio(folder: Path) -> Pairs:
+def _four_class_eeg(folder: Path) -> Pairs:
+    cohort = eeg_data.load("mi2-four-class-partial", folder)
+    return _pairs(cohort.covs, cohort.y, cohort.subject, permutations((6, 8))), cohort.files
+
+
+def _surf(folder: Path) -> Pairs:
+    """Office-Caltech-10's histograms of 800 visual words, as the roots of their shares."""
+    names = ("amazon", "Caltech10", "dslr", "webcam")
+    files = tuple(
+        require(folder / f"wbt/office_caltech_surf/{name}_SURF_L10.mat", "its SURF features")
+        for name in names
+    )
+    mats = [loadmat(file) for file in files]
+    X, y = (np.concatenate([mat[key] for mat in mats]) for key in ("fts", "labels"))
+    domain = np.repeat(names, [len(mat["fts"]) for mat in mats])
+    X = np.sqrt(X / X.sum(1, keepdims=True))
+    return _pairs(X, y.ravel(), domain, permutations(names, 2)), files
+
+
+def _digits(folder: Path) -> Pairs:
+    """The pixels of MNIST's and USPS's test splits."""
+    names = ("mnist", "usps")
+    sets = [digits.load_digits(folder, name, "test", size=_DIGIT_SIDE).tensors for name in names]
+    X, y = (np.concatenate([part.numpy() for part in parts]) for parts in zip(*sets, strict=True))
+    domain = np.repeat(names, [len(labels) for _, labels in sets])
+    files = tuple(file for name in names for file in digits.digit_files(folder, name, "test"))
+    return _pairs(X.reshape(len(y), -1), y, domain, permutations(names)), files
+
+
+def _census(folder: Path) -> Pairs:
+    """UCI Adult, between the sexes and between its two largest races."""
+    X, y, sex = _read(file := folder / "shifts/adult.npz")
+    race = _read(file, "race")[0]
+    by_sex = _pairs(X, y, sex, permutations(("Male", "Female")))
+    return by_sex | _pairs(X, y, race, permutations(("White", "Black"))), (file,)
+
+
+def _audio(places: Iterable[tuple[int, int]], folder: Path) -> Pairs:
     pairs: dict[str, Pair] = {}
     files: tuple[Path, ...] = ()
     for task in ("music-speech", "music-genre"):
         data = wbt_data.load(task, folder)
-        found = _pairs(data.X, data.y, data.domain, pairwise(wbt_data.TASKS[task][1]))
+        noises = wbt_data.TASKS[task][1]
+        found = _pairs(data.X, data.y, data.domain, [(noises[a], noises[b]) for a, b in places])
         pairs |= {f"{task} {name}": pair for name, pair in found.items()}
         files += data.files
     return pairs, files
 
 
-def _gas(folder: Path) -> Pairs:
+def _gas(batches: Iterable[tuple[int, int]], folder: Path) -> Pairs:
     X, y, domain = _read(file := folder / "shifts/gas_drift.npz")
-    batches = np.unique(domain)
-    names = dict.fromkeys([*((batches[0], later) for later in batches[1:]), *pairwise(batches)])
-    return _pairs(X, y, domain, names), (file,)
+    return _pairs(X, y, domain, [(f"batch{a}", f"batch{b}") for a, b in batches]), (file,)
 
 
-def _activity(subjects: slice, folder: Path) -> Pairs:
+def _activity(subjects: Iterable[tuple[int, int]], folder: Path) -> Pairs:
     """Each axis of a window gives its mean, its extremes and its log power in four bands."""
     windows, y, domain = _read(file := folder / "shifts/har.npz")
     windows = windows.astype(float)
     power = np.abs(np.fft.rfft(windows)) ** 2
     bands = np.log(np.add.reduceat(power, [1, 4, 10, 25], axis=2) + 1e-6).reshape(len(y), -1)
     X = np.hstack([windows.mean(2), windows.min(2), windows.max(2), bands])
-    return _pairs(X, y, domain, np.unique(domain)[subjects].reshape(-1, 2).tolist()), (file,)
+    names = [(f"subject{a:02}", f"subject{b:02}") for a, b in subjects]
+    return _pairs(X, y, domain, names), (file,)
 
 
 def _faces(frontal: bool, folder: Path) -> Pairs:
@@ -138,12 +187,19 @@ def _reviews(folder: Path) -> Pairs:
 READERS: dict[str, Callable[[Path], Pairs]] = {
     "eeg": _eeg,
     "office-31": _office,
-    "audio": _audio,
-    "gas": _gas,
-    "activity": partial(_activity, slice(20)),
+    "audio": partial(_audio, list(pairwise(range(5)))),
+    "gas": partial(_gas, _BATCHES),
+    "activity": partial(_activity, [(k, k + 1) for k in range(1, 20, 2)]),
     "faces": partial(_faces, True),
     "heart": _heart,
     "reviews": _reviews,
-    "other subjects": partial(_activity, slice(20, 30)),
+    "other subjects": partial(_activity, [(k, k + 1) for k in range(21, 30, 2)]),
     "other poses": partial(_faces, False),
+    "surf": _surf,
+    "digits": _digits,
+    "census": _census,
+    "four-class eeg": _four_class_eeg,
+    "new subjects": partial(_activity, [(k, k + 15) for k in range(1, 16, 2)]),
+    "new batches": partial(_gas, _NEW_BATCHES),
+    "new noises": partial(_audio, [(2, 0), (4, 1), (1, 3)]),
 }

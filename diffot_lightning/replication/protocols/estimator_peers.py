@@ -13,13 +13,7 @@ from diffot_lightning.estimators.domains import Labelled
 from diffot_lightning.estimators.recipe import Standardising, default_classifier, looks_linear
 from diffot_lightning.estimators.spd import Recentring
 from diffot_lightning.replication import results
-from diffot_lightning.replication.datasets.estimator_pairs import (
-    DESIGN,
-    READERS,
-    SET_ASIDE,
-    UNSEEN,
-    Pair,
-)
+from diffot_lightning.replication.datasets.estimator_pairs import DESIGN, FRESH, READERS, Pair
 from diffot_lightning.replication.parameters import chosen, data_folder
 from diffot_lightning.replication.protocols import peers
 
@@ -111,7 +105,7 @@ def summary(pairs: pd.DataFrame) -> pd.DataFrame:
     if pairs.empty:
         return pairs
     sets, rows = pairs.index.get_level_values("data set"), {}
-    for half, names in {"design": DESIGN, "set aside": SET_ASIDE, "unseen": UNSEEN}.items():
+    for half, names in {"fresh": FRESH, "design": DESIGN}.items():
         for title, members in {**{name: [name] for name in names}, f"all {half}": names}.items():
             if len(own := pairs[sets.isin(members)]):
                 rows[f"{title} ({len(own)})"] = own.mean()
@@ -126,8 +120,10 @@ def harms(pairs: pd.DataFrame) -> pd.DataFrame:
 def findings(pairs: pd.DataFrame) -> str:
     """The default's lead on the pairs that it was not designed on, and how often it does harm."""
     sentences = []
-    for title, names in {"set-aside": SET_ASIDE, "unseen": UNSEEN}.items():
+    for title, names in {"fresh": FRESH, "design": DESIGN}.items():
         own = pairs[pairs.index.get_level_values("data set").isin(names)]
+        if own.empty:
+            continue
         means = own.mean()
         best = means[list(PEERS)].idxmax()
         sentences.append(
