@@ -91,7 +91,7 @@ def _office(folder: Path) -> Pairs:
 
 def _four_class_eeg(folder: Path) -> Pairs:
     cohort = eeg_data.load("mi2-four-class-partial", folder)
-    return _pairs(cohort.covs, cohort.y, cohort.subject, permutations((6, 8))), cohort.files
+    return _pairs(cohort.covs, cohort.y, cohort.subject, permutations((6, 8), 2)), cohort.files
 
 
 def _surf(folder: Path) -> Pairs:
@@ -115,15 +115,15 @@ def _digits(folder: Path) -> Pairs:
     X, y = (np.concatenate([part.numpy() for part in parts]) for parts in zip(*sets, strict=True))
     domain = np.repeat(names, [len(labels) for _, labels in sets])
     files = tuple(file for name in names for file in digits.digit_files(folder, name, "test"))
-    return _pairs(X.reshape(len(y), -1), y, domain, permutations(names)), files
+    return _pairs(X.reshape(len(y), -1), y, domain, permutations(names, 2)), files
 
 
 def _census(folder: Path) -> Pairs:
     """UCI Adult, between the sexes and between its two largest races."""
     X, y, sex = _read(file := folder / "shifts/adult.npz")
     race = _read(file, "race")[0]
-    by_sex = _pairs(X, y, sex, permutations(("Male", "Female")))
-    return by_sex | _pairs(X, y, race, permutations(("White", "Black"))), (file,)
+    by_sex = _pairs(X, y, sex, permutations(("Male", "Female"), 2))
+    return by_sex | _pairs(X, y, race, permutations(("White", "Black"), 2)), (file,)
 
 
 def _audio(places: Iterable[tuple[int, int]], folder: Path) -> Pairs:
