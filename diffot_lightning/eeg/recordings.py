@@ -1,6 +1,7 @@
 """One recording, filtered and cut into the windows of its usable trials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -63,15 +64,21 @@ def _wanted(present: set[str], classes: Mapping[str, Any] | None, needed: bool) 
     return matches
 
 
-def _filter(signals: np.ndarray, rate: float, band: Any) -> np.ndarray:
+def _filter(rate: float, band: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """The band-pass filter, designed once. It may overwrite its input."""
+    if band is None:
+        return np.asarray
     # An IIR filter is short enough for epochs too, so both kinds of input are treated alike.
-    return signals if band is None else mne.filter.filter_data(signals, rate, *band, method="iir")
+    design = mne.filter.create_filter(None, rate, *band, method="iir")
+    return lambda signals: mne.filter.filter_data(
+        signals, rate, *band, method="iir", iir_params=design, copy=False
+    )
 
 
 def _lively(broken: np.ndarray) -> np.ndarray:
     """Mark the rows of a (channels, moments) mask that are seldom broken while others work."""
     working = ~broken.all(0)
-    return broken[:, working].sum(1) <= MOST_SPOILT * working.sum()
+    return (broken & working).sum(1) <= MOST_SPOILT * working.sum()
 
 
 def _cut_raw(
@@ -81,11 +88,8 @@ def _cut_raw(
     matches = _wanted({name for _, name in events}, classes, needed=True)
     if window is None:
         raise ValueError("A continuous recording needs a window, such as (0.5, 3.5).")
-    raw, rate = recording.copy().pick(names).load_data(), recording.info["sfreq"]
-    if not (lively := _lively(~np.isfinite(raw.get_data()))).all() and lively.any():
-        raw.pick(np.flatnonzero(lively))
-    signals = (raw.apply_proj() if raw.info["projs"] else raw).get_data()
-    stretch = _stretches(raw, signals, set(matches))
+    (signals, names), rate = _read(recording, names), recording.info["sfreq"]
+    stretch = _stretches(recording, signals, set(matches))
 
     start, stop = round(window[0] * rate), round(window[1] * rate - 1) + 1
     if stop - start < 2:
@@ -100,12 +104,27 @@ def _cut_raw(
     starts = np.array([sample for sample, _ in cues], int)
     first = first_cues(starts - start, [classes[name] for _, name in cues], stop - start, rate)
     # Filtering each stretch apart keeps a gap or an artefact from spreading into the trials.
-    for index in np.unique(stretch[starts]):
-        low, high = np.flatnonzero(stretch == index)[[0, -1]]
-        signals[:, low : high + 1] = _filter(signals[:, low : high + 1], rate, band)
-    windows = signals[:, starts[first, None] + np.arange(stop - start)].swapaxes(0, 1)
+    edges = np.flatnonzero(np.diff(stretch, prepend=-2, append=-2))
+    starts, windows = starts[first], np.empty((first.sum(), len(names), stop - start))
+    homes, smooth = edges.searchsorted(starts, "right") - 1, _filter(rate, band)
+    for home in np.unique(homes):
+        low, high = edges[home : home + 2]
+        filtered = smooth(signals[:, low:high])
+        for trial in np.flatnonzero(homes == home):
+            windows[trial] = filtered[:, starts[trial] - low :][:, : stop - start]
     kept = [name for (_, name), is_first in zip(cues, first, strict=True) if is_first]
-    return Windows(windows, kept, raw.ch_names, set(matches.values()))
+    return Windows(windows, kept, names, set(matches.values()))
+
+
+def _read(raw: mne.io.BaseRaw, names: list[str]) -> tuple[np.ndarray, list[str]]:
+    """A copy of the signals of those channels that are seldom NaN, and their names."""
+    signals = raw.get_data(names)
+    if not (lively := _lively(~np.isfinite(signals))).all() and lively.any():
+        signals, names = signals[lively], list(compress(names, lively))
+    if raw.info["projs"]:
+        info = mne.pick_info(raw.info, [raw.ch_names.index(name) for name in names])
+        signals = mne.io.RawArray(signals, info).apply_proj().get_data()
+    return signals, names
 
 
 def _stretches(raw: mne.io.BaseRaw, signals: np.ndarray, cues: set[str]) -> np.ndarray:
@@ -143,7 +162,7 @@ def _crop(epochs: mne.BaseEpochs, classes: Any, band: Any, window: Any) -> Windo
     rows = np.isin(epochs.events[:, 2], list(by_code)) & ~broken[:, lively].any(1)
     signals = signals[rows][:, lively]
     if signals.size:
-        signals = _filter(signals, 1 / step, band)
+        signals = _filter(1 / step, band)(np.ascontiguousarray(signals))
     names = [name for name, kept in zip(epochs.ch_names, lively, strict=True) if kept]
     events = [by_code[code] for code in epochs.events[rows, 2]]
     return Windows(signals[..., inside], events, names, set(matches.values()))
