@@ -187,3 +187,54 @@ def test_a_few_motor_channels_carry_a_strong_subject_to_a_weaker_one(data_dir):
     source, target = load("S042"), load("S001")
     model = TransportClassifier().fit(source.covs, source.y).adapt(target.covs)
     assert model.score(target.covs, target.y) > 0.85
+
+
+def session(seed):
+    """A run of six electrodes that share three sources. A hand's trials weaken one source."""
+    rng, y = np.random.default_rng(seed), np.arange(16) % 2
+    sources = rng.normal(size=(3, 16, 400))
+    sources[y, np.arange(16)] *= 0.6
+    mixing = np.random.default_rng(0).uniform(0, 1, (6, 3))
+    signals = mixing @ sources.reshape(3, -1) + 0.05 * rng.normal(size=(6, 6400))
+    info = mne.create_info(["C3", "C4", "Cz", "Fz", "Oz", "Pz"], 100, "eeg")
+    raw = mne.io.RawArray(1e-5 * signals, info, verbose=False)
+    return raw.set_annotations(mne.Annotations(4 * np.arange(16), 4, np.array(["T1", "T2"])[y]))
+
+
+@pytest.mark.parametrize(
+    "remix",
+    [
+        np.eye(6) - 1 / 6,  # an average reference
+        np.diag([1, 1, 30, 1, 1, 1]),
+        np.diag([1, -1, 1, 1, 1, 1]),
+        np.eye(6)[[0, 1, 1, 3, 4, 5]],  # two electrodes bridged by gel
+    ],
+)
+def test_a_run_with_another_montage_is_recentred_and_the_others_are_untouched(remix):
+    runs = [session(seed) for seed in (1, 2, 3)]
+    clean = eeg.covariances(runs, HANDS)
+    runs[1][:] = remix @ runs[1].get_data()
+    with pytest.warns(UserWarning, match=r"\[1\] seem to have another reference"):
+        found = eeg.covariances(runs, HANDS)
+    np.testing.assert_array_equal(found.covs[:16], clean.covs[:16])
+    ratios = np.linalg.eigvals(np.linalg.solve(clean.covs.mean(0), found.covs[16:32].mean(0)))
+    np.testing.assert_allclose(ratios, 1, atol=0.2)
+    source = eeg.covariances(session(4), HANDS)
+    model = TransportClassifier().fit(source.covs, source.y).adapt(found.covs)
+    assert model.score(found.covs, found.y) > 0.9
+
+
+def test_a_small_gain_is_undone_unless_the_runs_are_of_different_tasks():
+    runs = [recording() for _ in range(3)]
+    wanted = eeg.covariances(runs, HANDS)
+    runs[1].apply_function(lambda x: 3 * x)
+    same(eeg.covariances(runs, HANDS), wanted)
+    runs[1].annotations.rename({"T1": "shut", "T2": "shut"})
+    found = eeg.covariances(runs, [*HANDS, "shut"])
+    np.testing.assert_allclose(found.covs[3:6], 9 * wanted.covs[3:6], rtol=1e-6)
+
+
+def test_padded_events_and_reference_suffixes_match_their_plain_names():
+    other = recording(("EEG C3-REF", "EEG CZ-REF", "EEG C4-REF"))
+    other.annotations.rename({"T1": "T1 "})
+    same(eeg.covariances([recording(), other], HANDS), eeg.covariances([recording()] * 2, HANDS))

@@ -13,8 +13,8 @@ _NOT_EEG = re.compile(
 
 
 def key(name: str) -> str:
-    """A channel's name without the decoration that recorders add: "EEG Fc5." is "fc5"."""
-    return re.sub(r"^eeg[ :_-]+", "", name.strip(" .").lower())
+    """A channel's name without the decoration that recorders add: "EEG FC5-REF" is "fc5"."""
+    return re.sub(r"^eeg[ :_-]+|-ref$", "", name.strip(" .").lower())
 
 
 def is_named_as_other(name: str) -> bool:

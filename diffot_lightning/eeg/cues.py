@@ -16,6 +16,8 @@ def match_events(present: Iterable[str], classes: Mapping[str, Any] | None) -> d
     """
     present = sorted(present)
     found = {name: name for name in present if classes is None or name in classes}
+    # EDF and BrainVision pad their names, and not always alike from one run to the next.
+    found = {name: name.strip() for name in present if name.strip() in (classes or ())} | found
     for wanted in classes or ():
         tagged = (name for name in present if set(wanted.split("/")) <= set(name.split("/")))
         for name in () if wanted in present else tagged:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,10 @@ from pyriemann.estimation import Covariances
 
 from diffot_lightning.eeg.channels import find, key
 from diffot_lightning.eeg.recordings import MOST_SPOILT, Windows, cut
+from diffot_lightning.eeg.runs import level
 
 # A channel's power, against the median channel's. No electrode on a scalp is outside this range.
 _FLAT, _WILD = 1e-4, 1e5
-_OTHER_UNIT = 25  # one run's power against the others', which no change of state explains
-_SAME_STATE = 4  # how far runs of one subject usually differ in power
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ def covariances(
     ----------
     recordings : Raw, Epochs, a path that ``mne.io.read_raw`` opens, or a list of these
         They are left unchanged. Trials that overlap a "bad" annotation, a gap or the end are
-        dropped, and a cue that was logged twice counts once. Runs in other units are rescaled.
+        dropped, and a cue that was logged twice counts once. A run with another gain or
+        reference is brought into line with the others.
     events : dict or list, optional
         The annotations, trigger codes or epochs' event names that mark trials. A dict also gives
         each its class: ``{"T1": "left", "T2": "right"}``. Only epochs may go without.
@@ -101,9 +101,9 @@ def covariances(
             "off the end."
         )
     parts = match_channels(*parts) if channels is None else [part.pick(channels) for part in parts]
-    parts = _in_one_unit(parts)
-    covs, labels = np.concatenate([p.covs for p in parts]), np.concatenate([p.y for p in parts])
-    return Trials(covs, labels, parts[0].channels)
+    same_task = len({frozenset(part.y.tolist()) for part in parts}) == 1
+    covs = np.concatenate(level([part.covs for part in parts], same_task))
+    return Trials(covs, np.concatenate([part.y for part in parts]), parts[0].channels)
 
 
 def match_channels(*subjects: Trials) -> list[Trials]:
@@ -159,14 +159,3 @@ def _working(runs: list[Windows], channels: Sequence[str] | None) -> list[Window
         signals = run.signals[np.ix_(rows, np.flatnonzero(used))]
         kept.append(Windows(signals, [run.events[row] for row in rows], names, run.seen))
     return kept
-
-
-def _in_one_unit(runs: list[Trials]) -> list[Trials]:
-    """Rescale any run whose power is far from the median run's."""
-    powers = np.array([np.median(np.diagonal(run.covs, 0, 1, 2)) for run in runs])
-    ratios = np.sort(powers)[(len(runs) - 1) // 2] / powers
-    # Volts, millivolts and microvolts convert exactly. Any other gain is known only by its power.
-    decimal = 1e6 ** np.round(np.log10(ratios) / 6)
-    slack = np.where(decimal == 1, _OTHER_UNIT, _SAME_STATE)
-    factors = np.where(np.abs(np.log(ratios / decimal)) < np.log(slack), decimal, ratios)
-    return [replace(run, covs=run.covs * factor) for run, factor in zip(runs, factors, strict=True)]
