@@ -41,11 +41,12 @@ class TransportClassifier(ClassifierMixin, Learner):
 
     Given both ``transport`` and ``classifier``, it runs just those two, as the paper does.
     Otherwise it follows a recipe that needs no tuning. It sets outliers aside, and asks how the
-    target differs from the sources. If other class shares explain the difference, the target stays
-    where it is. If not, it is recentred, and each source is moved onto it by a diffusion plan.
+    target differs from the sources. If other class shares could explain the difference, the target
+    stays where it is. If not, it is recentred, and a diffusion plan moves each source onto it.
     Covariances, and wide vectors that the source shows to be linearly separable, get a linear
-    discriminant, and other vectors a kernel one. It is refitted to its own labels on the target,
-    and its probabilities are tempered to an estimate of the target's accuracy.
+    discriminant, which is refitted to its own labels on the target. Other vectors get a kernel one,
+    and their plan is solved in a metric that discounts whatever varies within a class. The
+    probabilities are tempered to an estimate of the target's accuracy.
 
     Parameters
     ----------
@@ -190,15 +191,6 @@ class TransportClassifier(ClassifierMixin, Learner):
             return mixture.shares
         return None if self.class_shares is None else check_shares(self.class_shares, self.classes_)
 
-    def _plan_shares(self, placed: Placed, mixture: Mixture) -> np.ndarray:
-        """The shares that the target is predicted to have: a plan forces its own on any target."""
-        if self.class_shares is not None or not self._by_recipe or len(self._shape) == 2:
-            return placed.shares
-        guesses = self._predict(self._source_model, placed.rows)
-        counts = np.bincount(self._frame.strata(guesses), minlength=len(self.classes_))
-        counted = (counts + placed.shares) / (len(guesses) + 1)
-        return placed.shares + mixture.trust_in(counted, len(guesses)) * (counted - placed.shares)
-
     def _guide(self, labels: np.ndarray) -> np.ndarray:
         # POT reads the label −1 as "unlabelled", so transports are given the classes' indices.
         return self._frame.strata(labels)
@@ -212,9 +204,9 @@ class TransportClassifier(ClassifierMixin, Learner):
         """Refit ``model`` to its own labels on the target."""
         refits: Any = self.refits
         if refits == "auto":
-            # A kernel rule learns its own labels by heart, so a second round would add nothing.
-            wanted = _LINEAR_REFITS * placed.evident if self._linear else int(placed.moved)
-            refits = wanted if self.classifier is None else 0
+            # A kernel rule would only learn its own labels by heart. A target that stays may have
+            # uneven counts by mistake, and refits would deepen that.
+            refits = _LINEAR_REFITS * (self.classifier is None and self._linear and placed.moved)
         present = placed.shares[self._frame.strata(sources.y)] > 0
         guesses = np.empty(0)
         for _ in range(refits):

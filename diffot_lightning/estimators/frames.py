@@ -9,9 +9,9 @@ from sklearn.metrics import pairwise_distances_argmin_min
 
 from diffot_lightning.estimators.domains import Labelled
 from diffot_lightning.estimators.kernel import weighted_variances
-from diffot_lightning.estimators.outliers import source_inliers, target_inliers
+from diffot_lightning.estimators.outliers import blanks, source_inliers, target_inliers
 from diffot_lightning.estimators.recipe import Standardising
-from diffot_lightning.estimators.shift import Affine, Mixture
+from diffot_lightning.estimators.shift import Affine, Mixture, Moments
 from diffot_lightning.estimators.spd import LogChart, Recentring, without_power
 from diffot_lightning.estimators.weights import at_most, resample
 
@@ -90,6 +90,13 @@ class Frame:
         """All the sources' vectors."""
         return Labelled.join(list(self.sources.values()))
 
+    @property
+    def shares(self) -> np.ndarray:
+        """The sources' class shares."""
+        y, weights = zip(*((s.y, s.weights) for s in self.sources.values()), strict=True)
+        mass = np.bincount(self.strata(np.concatenate(y)), np.concatenate(weights))
+        return mass / mass.sum()
+
     def mixture(self) -> Mixture:
         """The sources as a mixture of classes."""
         rows = self.joined()
@@ -116,7 +123,7 @@ class Frame:
             for k, source in self.sources.items():
                 mass = np.bincount(self.strata(source.y), source.weights, len(mixture.shares))
                 rows = source.X[resample(source.weights)]
-                self._follow(k, mixture.matching(rows, mass / mass.sum()))
+                self._follow(k, mixture.matching(Moments.of(rows), mass / mass.sum(), fully=True))
 
 
 class VectorFrame(Frame):
@@ -138,14 +145,18 @@ class VectorFrame(Frame):
             gaps = pairwise_distances_argmin_min(probe, self._probes[k])[1]
             return float(np.median(gaps))
 
-        probe = self._standard(X[at_most(_PROBE_ROWS, len(X))])
+        # Blanks may be too many to stand out by distance. Sources that have some vouch for them.
+        kept = ~blanks(X) | self._has_blanks
+        kept |= kept.sum() < 2
+        probe = self._standard(X[kept][at_most(_PROBE_ROWS, int(kept.sum()))])
         own = self.maps[min(self.maps, key=distance)]
         rows = own(X)
-        kept = target_inliers(rows, self.joined().X)
+        kept[kept] = target_inliers(rows[kept], self.joined().X)
         return View(own, rows[kept], kept, own)
 
     def _fit(self, sources: dict[Any, Labelled]) -> None:
         rows = Labelled.join(list(sources.values()))
+        self._has_blanks = bool(blanks(rows.X).any())
         self._standard = Standardising.fit(rows.X, self.scaling == "each", rows.weights)
         for k, source in sources.items():
             self._add(k, self._standard, source)

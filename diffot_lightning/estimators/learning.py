@@ -14,8 +14,9 @@ from diffot_lightning.estimators.domains import Labelled, Target
 from diffot_lightning.estimators.frames import Chain, Frame, Map, MatrixFrame, VectorFrame
 from diffot_lightning.estimators.outliers import source_inliers
 from diffot_lightning.estimators.recipe import default_transport
-from diffot_lightning.estimators.shift import Affine, Mixture, Shift
-from diffot_lightning.estimators.transport import DiffusionTransport
+from diffot_lightning.estimators.shift import Affine, Mixture, Moments
+from diffot_lightning.estimators.transport import DiffusionTransport, plan_means
+from diffot_lightning.estimators.verdict import Shift, judge_covariances, judge_vectors, move
 from diffot_lightning.estimators.weights import at_most, fit_weighted, is_uniform, resample
 
 # The default plan is solved between samples of this size. More rows hardly change a class's mean.
@@ -45,6 +46,12 @@ class Placed:
     @property
     def evident(self) -> bool:
         return any(shift.evident for shift in self.shifts)
+
+    @property
+    def metric(self) -> np.ndarray | None:
+        """The sum of the targets' metrics, if any has one."""
+        metrics = [shift.metric for shift in self.shifts if shift.metric is not None]
+        return np.hstack(metrics) if metrics else None
 
 
 def takes_matrices(model: Any) -> bool:
@@ -80,10 +87,6 @@ class Learner(Adapter):
     def _known_shares(self, mixture: Mixture) -> np.ndarray | None:
         return None
 
-    def _plan_shares(self, placed: Placed, mixture: Mixture) -> np.ndarray:
-        """The class shares that the sources are given in the plan."""
-        return placed.shares
-
     def _refine(self, model: Any, placed: Placed, sources: Labelled) -> Any:
         return model
 
@@ -106,7 +109,8 @@ class Learner(Adapter):
             self._frame = VectorFrame(sources, strata, each_feature=not self._linear)
         else:
             self._frame = Frame(sources, strata)
-        self._source_model = self._train(self._frame.joined()) if self._by_recipe or serve else None
+        needed = self._by_recipe or serve
+        self._source_model: Any = self._train(self._frame.joined()) if needed else None
         self._maps, self._default_map = {}, next(iter(self._frame.maps.values()))
         self.transports_: list[Any] = []
         self._serve(self._source_model, None)
@@ -123,8 +127,8 @@ class Learner(Adapter):
         self.transports_ = []
         parts: list[Labelled] = []
         if self.transport != "passthrough" and (placed.moved or self.transport is not None):
-            factors = self._plan_shares(placed, mixture) / mixture.shares
-            parts, self.transports_ = self._move(placed.rows, factors)
+            factors = placed.shares / mixture.shares
+            parts, self.transports_ = self._move(placed, factors)
         elif self._given is None or self._known_shares(mixture) is not None:
             factors = placed.shares / mixture.shares
         else:  # weights may do anything to another's model, so a mere estimate sets none
@@ -151,7 +155,7 @@ class Learner(Adapter):
         """
         long = len(placed.rows) >= _LEAST_ROWS_PER_FEATURE * placed.rows.shape[1]
         own = self._given is None and self._linear and len(self._shape) == 2
-        return own and long and placed.moved and not any(s.skewed for s in placed.shifts)
+        return own and long and placed.moved and np.allclose(placed.shares, self._frame.shares)
 
     def _place(self, targets: dict[Any, Target], mixture: Mixture) -> Placed:
         given = self._known_shares(mixture)
@@ -185,19 +189,28 @@ class Learner(Adapter):
     def _find_shift(self, rows: np.ndarray, mixture: Mixture, given: np.ndarray | None) -> Shift:
         shares = mixture.shares if given is None else given
         if type(self._frame) is Frame:
-            return mixture.shift(shares, Affine())
-        if self.recenter is True or not self._by_recipe:
-            return mixture.shift(shares, mixture.matching(rows, shares))
-        return mixture.explain(rows, given)
+            return Shift(shares, Affine())
+        vectors = len(self._shape) == 1
+        if self._by_recipe and self.recenter is not True:
+            if vectors:
+                return judge_vectors(mixture, rows, given, self._classify)
+            return judge_covariances(mixture, rows, given)
+        if self._by_recipe and vectors:
+            return move(mixture, rows, shares)
+        return Shift(shares, mixture.matching(Moments.of(rows), shares, fully=True))
+
+    def _classify(self, rows: np.ndarray) -> np.ndarray:
+        """The index of the class that the sources' own model gives each row."""
+        return self._frame.strata(self._source_model.predict(self._inputs(rows)))
 
     def _sample(self, count: int, classes: int) -> np.ndarray:
         if self.transport not in (None, "passthrough"):
             return np.arange(count)
         return at_most(max(_MOST_ROWS, _MOST_ROWS_PER_CLASS * classes), count)
 
-    def _move(self, target: np.ndarray, factors: np.ndarray) -> tuple[list[Labelled], list[Any]]:
+    def _move(self, placed: Placed, factors: np.ndarray) -> tuple[list[Labelled], list[Any]]:
         """The sources in the target domain, and the transports that took them there."""
-        strata = self._frame.strata
+        strata, target = self._frame.strata, placed.rows
         matrices = len(self._shape) == 2
         template = clone(
             self.transport or default_transport(target.shape[1], self._linear, matrices)
@@ -224,16 +237,24 @@ class Learner(Adapter):
             whole = Labelled.join(sources)
             labels = whole.y if template.classes_ is not None else template.labels_
             return [Labelled(template.transform(), labels, whole.weights)], [template]
+        # A linear rule's plan is smooth, and the plain metric's main axes hold the least noise.
+        metric = placed.metric if weighs and not self._linear else None
+        aim = target if metric is None else target @ metric
         # The default plan is smooth and its rows are centred, so float32 serves where it pays.
-        single = self.transport is None and target.shape[1] > _WIDE
-        dtype = np.float32 if single else np.result_type(target, sources[0].X)
-        moved, transports, target = [], [], target.astype(dtype, copy=False)
+        single = self.transport is None and aim.shape[1] > _WIDE
+        dtype = np.float32 if single else np.result_type(aim, sources[0].X)
+        moved, transports, aim = [], [], aim.astype(dtype, copy=False)
         quiet = len(sources) == 1 or not getattr(template, "progress", True)
         for source in tqdm(sources, "Sources", delay=2, disable=quiet):
             weights = {"sample_weight": source.weights} if weighs else {}
-            rows = source.X.astype(dtype, copy=False)
-            fitted = clone(template).fit(Xs=rows, ys=self._guide(source.y), Xt=target, **weights)
-            moved.append(Labelled(fitted.transform(Xs=rows), source.y, source.weights))
+            rows = (source.X if metric is None else source.X @ metric).astype(dtype, copy=False)
+            fitted = clone(template).fit(Xs=rows, ys=self._guide(source.y), Xt=aim, **weights)
+            if metric is None:
+                rows = fitted.transform(Xs=rows)
+            else:  # the plan is the metric's, but what it averages is the rows themselves
+                rows, matched = plan_means(fitted.coupling_, target)
+                rows[~matched] = source.X[~matched]
+            moved.append(Labelled(rows, source.y, source.weights))
             transports.append(fitted)
         return moved, transports
 

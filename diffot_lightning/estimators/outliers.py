@@ -36,6 +36,11 @@ def source_inliers(X: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return kept
 
 
+def blanks(X: np.ndarray) -> np.ndarray:
+    """Mark the rows with one value throughout, as a recorder or a join fills a lost sample."""
+    return np.ptp(X, axis=1) == 0
+
+
 def target_inliers(rows: np.ndarray, sources: np.ndarray) -> np.ndarray:
     """Mark the rows that lie near the others. Both arrays are in the sources' standard units.
 

@@ -1,6 +1,6 @@
 """Transport and a regressor as one scikit-learn estimator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,8 +12,11 @@ from diffot_lightning.estimators.domains import Labelled
 from diffot_lightning.estimators.frames import Map
 from diffot_lightning.estimators.kernel import BATCH, KernelFeatures, weighted_variances
 from diffot_lightning.estimators.learning import Learner, Placed
+from diffot_lightning.estimators.overlap import Overlap
 from diffot_lightning.estimators.recipe import LANDMARKS
-from diffot_lightning.estimators.shift import Mixture, Shift
+from diffot_lightning.estimators.shift import Mixture, Moments
+from diffot_lightning.estimators.verdict import Shift
+from diffot_lightning.estimators.weights import at_most
 
 _GRADES = 3  # low, middling and high labels stand in for classes when shares are estimated
 _CHANGED = 0.5  # deviations of a feature's mean, or the log of a factor on its spread
@@ -171,17 +174,19 @@ class TransportRegressor(RegressorMixin, Learner):
         A colder season moves a few features and the labels with them, and undoing that would be
         wrong. Another instrument moves most features, to where the sources have no rows.
         """
-        shift = super()._find_shift(rows, mixture, given)
+        # Grades are no clusters, so a metric that tightens them would tell nothing.
+        shift = replace(super()._find_shift(rows, mixture, given), metric=None)
         if shift.map is None or self.recenter is True or mixture.scaling != "each":
             return shift
         varied = mixture.rows.any(0)
         gaps = np.abs(rows.mean(0))[varied]
-        stretches = np.abs(np.log(mixture.matching(rows, mixture.shares).factor))[varied]
+        laying = mixture.matching(Moments.of(rows), mixture.shares, fully=True)
+        stretches = np.abs(np.log(laying.factor))[varied]
         changed = (gaps > _CHANGED) | (stretches > _CHANGED)
         broad = changed.mean() >= 0.5 or (gaps > _OTHER_UNITS).any()
-        if broad and not mixture.surrounds(rows):
+        if broad and not Overlap(mixture, rows[at_most(mixture.probe_size, len(rows))]).is_among:
             return shift
-        return Shift(mixture.shares, None, True, False)
+        return Shift(mixture.shares, None)
 
     def _train(self, rows: Labelled, known: Labelled | None = None) -> Any:
         """Known target labels first raise or lower all the others, as far as they agree on that."""

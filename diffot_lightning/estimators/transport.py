@@ -122,7 +122,7 @@ class DiffusionTransport(BaseEstimator):
         self.classes_ = classes
         self._space, self._source, self._target, self._labels = space, source, target, labels
 
-        self._moved, self.matched_ = _means(self.coupling_, target)
+        self._moved, self.matched_ = plan_means(self.coupling_, target)
         if not self.matched_.all():
             self._moved[~self.matched_] = self._follow(source[~self.matched_])
         return self
@@ -156,7 +156,7 @@ class DiffusionTransport(BaseEstimator):
             raise ValueError("There are no labels to carry. Pass ys here or to fit.")
         classes, codes = find_classes(labels, self._source)
         values = labels.astype(float) if classes is None else np.eye(len(classes))[codes]
-        carried, reached = _means(self.coupling_.T, values.reshape(len(values), -1))
+        carried, reached = plan_means(self.coupling_.T, values.reshape(len(values), -1))
         if not reached.all():
             nearest = _nearest(self._target[~reached], self._target[reached])
             carried[~reached] = carried[reached][nearest]
@@ -220,7 +220,7 @@ class DiffusionTransport(BaseEstimator):
         return solver, "spread" if self.solver is None and self.reg is None else None
 
 
-def _means(plan: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def plan_means(plan: Any, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Average ``values`` with each row of ``plan`` as weights, and say which rows have any."""
     mass = plan.sum(1)
     # Below the second bound, products with the plan would lose their digits to underflow.

@@ -132,3 +132,42 @@ def test_a_subject_with_nine_trials_in_ten_of_one_hand_is_not_harmed(data_dir):
     model = TransportClassifier().fit(X[subject == 1], y[subject == 1])
     before = model.score(X[rows], y[rows])
     assert model.adapt(1e-12 * X[rows]).score(1e-12 * X[rows], y[rows]) >= before - 0.03 > 0.8
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])
+def test_a_third_of_the_rows_may_be_blank(load):
+    Xs, ys, Xt, yt = halves(load)
+    real = np.arange(len(yt)) % 3 > 0
+    model = TransportClassifier().fit(Xs, ys)
+    before = model.score(Xt[real], yt[real])
+    assert model.adapt(Xt * real[:, None]).score(Xt[real], yt[real]) >= before - 0.03
+
+
+@pytest.mark.parametrize("kind", ["one class", "short", "repeated"])
+def test_a_small_target_that_has_drifted_a_little_is_not_harmed(kind):
+    Xs, ys, Xt, yt = halves(load_digits)
+    Xt = Xt + 0.3 * Xs.std(0) * np.random.default_rng(0).normal(size=64)
+    rows = {"one class": yt == 4, "short": slice(20), "repeated": np.arange(150) % 15}[kind]
+    model = TransportClassifier().fit(Xs, ys)
+    before = model.score(Xt[rows], yt[rows])
+    assert model.adapt(Xt[rows]).score(Xt[rows], yt[rows]) >= before - 0.03
+
+
+def test_overlapping_classes_in_other_shares_are_not_evened_out():
+    rng = np.random.default_rng(0)
+    ys, yt = rng.random((2, 400)) < [[0.3], [0.8]]
+    Xs, Xt = rng.normal(size=(2, 400, 10)) + 0.5 * np.array([ys, yt])[..., None]
+    Xt[:, :2] += [1, -1]  # a real shift, across the direction that joins the classes
+    model = TransportClassifier().fit(Xs, ys)
+    before = model.score(Xt, yt)
+    assert model.adapt(Xt).score(Xt, yt) >= before
+    assert model.set_params(recenter=True).adapt(Xt).score(Xt, yt) < before - 0.05
+
+
+def test_a_target_of_few_classes_is_not_cut_up_along_its_sub_clusters():
+    rng = np.random.default_rng(0)
+    centres, styles = 2 * rng.normal(size=(12, 20)), rng.normal(size=(12, 5, 20))
+    ys, yt = np.arange(360) % 12, np.arange(300) % 2
+    Xs = centres[ys] + 0.5 * rng.normal(size=(360, 20))
+    Xt = centres[yt] + styles[yt, np.arange(300) % 5] + 0.5 * rng.normal(size=(300, 20))
+    assert TransportClassifier().fit(Xs, ys).adapt(Xt).score(Xt, yt) > 0.95
