@@ -1,7 +1,6 @@
 """A plain training loop, for peers and ablations: it is several times as fast as a Trainer."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from diffot_lightning._torch import BatchNorm
 from diffot_lightning.replication.datasets.benchmark import Domain
-from diffot_lightning.replication.protocols.benchmark.tasks import Task
+from diffot_lightning.replication.protocols.benchmark.tasks import Domains, Task
 
 
 class Method(nn.Module):
@@ -25,6 +24,13 @@ class Method(nn.Module):
     def forward(self, features: list[Tensor], outputs: list[Tensor], labels: Tensor) -> Tensor:
         """The loss, from the source's and the target's features and outputs."""
         return labels.new_zeros(())
+
+    def prepare(self, network: nn.Sequential) -> None:
+        """Change the fresh network."""
+
+    def labelled(self, rows: Domain) -> Domain:
+        """The rows that the task's loss is taken on, given the source's batch."""
+        return rows
 
     def finish(self, network: nn.Module, target: Tensor) -> None:
         """Change the trained network, given the target's inputs."""
@@ -69,28 +75,30 @@ def batches(rows: int, size: int, seed: int) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def scores(task: Task, network: nn.Module, domains: tuple[Domain, ...]) -> dict[str, float]:
+def scores(task: Task, network: nn.Module, domains: Domains) -> dict[str, float]:
     """The score on the target, and on the source's held-out rows."""
     (_, labels), held, target = domains
     source, score = (task.score(network.eval()(x), y, labels) for x, y in (held, target))
     return {"score": round(score, 2), "source": round(source, 2)}
 
 
-def train(folder: Path, task: Task, method: Method, seed: int) -> dict[str, float]:
+def train(task: Task, domains: Domains, method: Method, seed: int) -> dict[str, float]:
     """Train with ``method``, and score the last step."""
-    (xs, ys), _, (xt, _) = domains = task.load(folder)
+    (xs, ys), _, (xt, _) = domains
     torch.manual_seed(seed)
-    body, head = network = task.build(xs, ys)
+    method.prepare(network := task.build(xs, ys))
+    body, head = network
     optimizer = task.optimise([*network.parameters(), *method.parameters()])
     sources = batches(len(xs), task.batch_size, seed)
     targets = batches(len(xt), task.batch_size, seed + 1000)
     for _, rows, others in zip(range(task.steps), sources, targets, strict=False):
+        x, y = method.labelled((xs[rows], ys[rows]))
         if method.statistics is None:
-            loss = task.loss(network(xs[rows]), ys[rows])
+            loss = task.loss(network(x), y)
         else:
-            both, sizes = _features(body, xs[rows], xt[others], method.statistics), len(rows)
+            both, sizes = _features(body, x, xt[others], method.statistics), len(x)
             features, outputs = (list(x.tensor_split([sizes])) for x in (both, head(both)))
-            loss = task.loss(outputs[0], ys[rows]) + method(features, outputs, ys[rows])
+            loss = task.loss(outputs[0], y) + method(features, outputs, y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from diffot_lightning import AlignmentLoss, DiffusionOT
 from diffot_lightning.replication.protocols.benchmark import loop
 from diffot_lightning.replication.protocols.benchmark.peers import Aligned
-from diffot_lightning.replication.protocols.benchmark.tasks import Task
+from diffot_lightning.replication.protocols.benchmark.tasks import Domains, Task
 from diffot_lightning.replication.protocols.machine import fit_quietly
 from diffot_lightning.training.loss.recipe import Recipe
 
@@ -43,34 +43,42 @@ class _Module(LightningModule):
 class _Curve(Callback):
     """Notes the true score beside the label-free ones. Nothing in the run reads it."""
 
-    def __init__(self, score: Callable[[], float]) -> None:
+    def __init__(self, score: Callable[[Any], float]) -> None:
         self.score = score
         self.points: list[list[float]] = []
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         free = [float(trainer.callback_metrics[f"diffot/target_{name}"]) for name in SCORES]
-        self.points.append([self.score(), *(round(value, 4) for value in free)])
+        self.points.append([self.score(pl_module.network), *(round(value, 4) for value in free)])
         pl_module.train()
 
 
-def train(folder: Path, task: Task, seed: int, curve: bool = False) -> dict[str, Any]:
-    """Fit with ``DiffusionOT(target)``, from the weights and source batches that the peers get.
-
-    With ``curve``, also note the true and the label-free scores after each tenth of the run.
-    """
-    (xs, ys), _, (xt, _) = domains = task.load(folder)
+def fitted(
+    task: Task, domains: Domains, seed: int, curve: _Curve | None = None, **arguments: Any
+) -> torch.nn.Module:
+    """Fit with ``DiffusionOT(target, **arguments)``, from the peers' weights and source batches."""
+    (xs, ys), _, (xt, _) = domains
     torch.manual_seed(seed)
     network = task.build(xs, ys)
     order = list(islice(loop.batches(len(xs), task.batch_size, seed), task.steps))
     loaders: list[Any] = [DataLoader(TensorDataset(xs, ys), batch_size=None, sampler=order)]
-    callbacks: list[Callback] = [DiffusionOT(DataLoader(TensorDataset(xt), task.batch_size))]
+    target = DataLoader(TensorDataset(xt), task.batch_size)
+    callbacks: list[Callback] = [DiffusionOT(target, **arguments)]
     options: dict[str, Any] = {"limit_val_batches": 0}
-    if curve:
+    if curve is not None:
         loaders.append([0])
-        callbacks.append(points := _Curve(lambda: loop.scores(task, network, domains)["score"]))
+        callbacks.append(curve)
         options = {"val_check_interval": task.steps // _CHECKPOINTS}
     fit_quietly(_Module(task, network), loaders, callbacks, max_steps=task.steps, **options)
-    return loop.scores(task, network, domains) | ({"curve": points.points} if curve else {})
+    return network.eval()
+
+
+def train(folder: Path, task: Task, seed: int, curve: bool = False) -> dict[str, Any]:
+    """The default's scores. With ``curve``, also the true and the label-free ones on the way."""
+    domains = task.load(folder)
+    noted = _Curve(lambda network: loop.scores(task, network, domains)["score"]) if curve else None
+    scores = loop.scores(task, fitted(task, domains, seed, noted), domains)
+    return scores | ({"curve": noted.points} if noted else {})
 
 
 class _WithoutLabels(Aligned):
@@ -82,8 +90,10 @@ class _WithoutLabels(Aligned):
 ABLATIONS: dict[str, dict[str, Any]] = {
     IN_THE_LOOP: {},
     "no walk": {"neighbors": 0},
+    "no distances in the step across": {"nearness": 0},
+    "not slowed by a large shift": {"far": _NEVER},
     "always held to the source's shares": {"skew": _NEVER},
-    "never held to them": {"skew": 1 / _NEVER, "misfit": _NEVER},
+    "never held to them": {"skew": 1 / _NEVER, "misfit": _NEVER, "least_held": 0},
     "feature term alone": {"label_weight": 0},
     "label term alone": {"feature_weight": 0},
     "no labels, as with features=": {"method": _WithoutLabels},
@@ -124,9 +134,9 @@ def _changed(
     constants = {name: changes.pop(name) for name in asdict(Recipe()) if name in changes}
     loss = AlignmentLoss(label_loss=task.label_loss, **changes)
     loss.recipe = replace(loss.recipe, **constants)
+    (_, ys), _, (_, yt) = domains = task.load(folder)
     if share_error is not None:
-        (_, ys), _, (_, yt) = task.load(folder)
         counts = yt.bincount(minlength=int(ys.max()) + 1)
         errors = torch.rand(len(counts), generator=torch.Generator().manual_seed(seed)) * 2 - 1
         loss.class_shares = (counts * (1 + share_error * errors)).tolist()
-    return loop.train(folder, task, method(task, loss, statistics), seed)
+    return loop.train(task, domains, method(task, loss, statistics), seed)

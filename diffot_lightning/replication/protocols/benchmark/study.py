@@ -17,7 +17,7 @@ Train = Callable[[Path, Task, str, int], dict[str, Any]]
 
 def train_peer(folder: Path, task: Task, method: str, seed: int) -> dict[str, Any]:
     """One run of one of `PEERS`, in the plain loop."""
-    return loop.train(folder, task, PEERS[method](task), seed)
+    return loop.train(task, task.load(folder), PEERS[method](task), seed)
 
 
 def run(

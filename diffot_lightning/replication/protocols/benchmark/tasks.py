@@ -17,6 +17,8 @@ from diffot_lightning.replication.datasets.benchmark import Domain
 from diffot_lightning.training.loss.label_losses import LabelLoss
 
 DESIGN, SET_ASIDE = "design", "set aside"
+#: The source, its held-out rows, and the target.
+Domains = tuple[Domain, Domain, Domain]
 WIDTH = 64
 _TAGS = 12
 
@@ -62,7 +64,7 @@ class Task:
             return SquaredError()
         return BinaryCrossEntropy() if self.tags else CrossEntropy()
 
-    def load(self, folder: Path) -> tuple[Domain, Domain, Domain]:
+    def load(self, folder: Path) -> Domains:
         """The source, a fifth of it that is held out, and the target, whose labels only score."""
         (xs, ys), (xt, yt) = (self._domain(folder, name) for name in (self.source, self.target))
         if self.source == self.target:
