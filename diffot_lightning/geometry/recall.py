@@ -25,7 +25,8 @@ class Voters(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, votes: Tensor) -> Self:
-        return cls(rows, vecdot(rows, rows).masked_fill_(votes[:, 0] == 0, _FAR), votes)
+        norms = torch.linalg.vector_norm(rows, dim=1).square_()  # which copies no row
+        return cls(rows, norms.masked_fill_(votes[:, 0] == 0, _FAR), votes)
 
     def nearness(self, rows: Tensor) -> Tensor:
         """Half of each of ``rows``' squared norm, less half its squared distance to each voter."""
@@ -45,7 +46,7 @@ def walked(
     stay: float,
     landmarks: Voters | None = None,
 ) -> Tensor:
-    """Average each row's values with those of its nearest voters, and return its own votes.
+    """Average each row's values with those of its nearest voters, in one step of a walk.
 
     If the voters' values were walked in their turn, this is one more step of a walk that goes on
     for as long as training does, at the price of one. Every shape is fixed.
@@ -67,5 +68,5 @@ def walked(
         )
         votes = torch.cat([votes, landmarks.votes])
     nearest = nearness.topk(neighbors, sorted=False).indices
-    total = votes[nearest].sum(1).add_(as_votes(values), alpha=stay)
-    return total / total[:, :1]
+    weight, total = votes[nearest].sum(1).tensor_split([1], 1)
+    return total.add(values, alpha=stay).div_(weight + stay)

@@ -1,30 +1,28 @@
-"""Sinkhorn's update for rows that keep arriving: a few iterations a step, from the last potential.
+"""Sinkhorn's update for rows that keep arriving: one iteration at a time, from the last potential.
 
 Each row sends all its mass, and the columns pay a KL penalty on their sums, as in `Unbalanced`.
-The plan of any row, seen or not, is then ``softmax(log_kernel + potential)``.
+The plan of any row, seen or not, is then its kernel times ``exp(potential)``, scaled to its mass.
 """
 
 import torch
 from torch import Tensor
 
-#: The potential carries over and the rows change slowly, so few are needed.
-ITERATIONS = 2
-
 
 def advanced(
-    log_kernel: Tensor,
+    kernel: Tensor,
     weights: Tensor,
     shares: Tensor,
     potential: Tensor,
     firmness: Tensor | float,
     floor: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The columns' next potential, and their sums before its last update.
+    """The columns' next potential, and their sums under this one.
 
     Parameters
     ----------
-    log_kernel : shape (rows, columns)
-        Minus the cost over the regulariser λ.
+    kernel : shape (rows, columns)
+        exp(−cost / λ) for a regulariser λ, with each row scaled to a sum of 1, or else all zeros.
+        It is only multiplied by vectors, so none of it is copied.
     weights, shares : shapes (rows,) and (columns,)
         What the rows send and what the columns ask for. Shares are positive.
     potential : shape (columns,)
@@ -34,7 +32,7 @@ def advanced(
     floor
         Added to each sum, which bounds the push towards a column that no row wants.
     """
-    for _ in range(ITERATIONS):
-        sums = torch.addmv(floor, (log_kernel + potential).softmax(1).T, weights)
-        potential = torch.div(shares, sums).log_().add_(potential).mul_(firmness)
-    return potential, sums
+    scaling = potential.exp()
+    sent = weights / (kernel @ scaling).clamp_min_(torch.finfo(kernel.dtype).tiny)
+    sums = torch.addcmul(floor, scaling, kernel.T @ sent)
+    return torch.div(shares, sums).log_().add_(potential).mul_(firmness), sums

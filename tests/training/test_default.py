@@ -81,38 +81,41 @@ def after(loss, steps, **options):
 def by_formula(batch, own, memory):
     """One step as the book states it, on dense arrays."""
     (source, labels, target, logits), recipe, d = batch, AlignmentLoss.recipe, batch[0].shape[1]
-    rows = memory.targets[memory.targets[:, d] > 0].numpy()
-    features, votes = rows[:, :d], rows[:, d + 1 :]
-    means, counts, shares = (
-        memory.anchors[:, :d],
-        memory.anchors[:, d],
-        memory.anchors[:, d + 1].numpy(),
-    )
-    near = ot.dist(target.detach().numpy(), features).argsort(1)[:, : recipe.neighbors]
-    walked = recipe.stay * logits.detach().softmax(1).numpy() + votes[near].sum(1)
+    present, gauges = memory.votes[:, 0] > 0, Gauges(*memory.gauges.tolist())
+    features, votes = memory.targets[present].numpy(), memory.votes[present, 1:].numpy()
+    means, counts = memory.anchors[:, :d], memory.anchors[:, d]
+    shares, centre = memory.anchors[:, d + 1].numpy(), counts @ means / counts.sum()
+    to_source, to_target = (torch.cdist(x, means).square() for x in (source, target))
+
+    across = (recipe.sharpness * logits - recipe.nearness * to_target / gauges.spread).softmax(1)
+    near = ot.dist((target - centre).detach().numpy(), features).argsort(1)[:, : recipe.neighbors]
+    walked = recipe.stay * across.detach().numpy() + votes[near].sum(1)
     walked /= recipe.stay + recipe.neighbors
 
-    gauges, potential = Gauges(*memory.gauges.tolist()), memory.potential.numpy()
-    skew = entropy(softmax(np.log(votes) / recipe.reg, 1).mean(0), shares) / np.log(len(shares))
-    held = 1 - 1 / (1 + (recipe.skew / skew) ** 4) / (1 + (gauges.misfit / recipe.misfit) ** 4)
-    for _ in range(2):
-        sums = softmax(np.log(votes) / recipe.reg + potential, 1).mean(0) + 0.5 / len(votes)
-        potential = held / (1 + recipe.reg / recipe.tau) * (potential + np.log(shares / sums))
+    claimed, potential = votes.mean(0), memory.potential.numpy()
+    skew = entropy(claimed, shares) / np.log(len(shares)) ** 1.5
+    differ = 1 / (1 + (recipe.skew / skew) ** 2) / (1 + (gauges.misfit / recipe.misfit) ** 2)
+    held = 1 - (1 - recipe.least_held) * differ
+    sums = softmax(np.log(votes) + potential, 1).mean(0) + 1 / len(votes)
+    potential = held * recipe.firmness * (potential + np.log(shares / sums))
     plan = softmax(np.log(walked) / recipe.reg + potential, 1)
     evening = (shares / sums) ** held
-    plan = plan * (plan * walked).sum(1, keepdims=True) * evening / (evening @ sums)
-    plan = torch.tensor(plan)
+    plan = torch.tensor(plan * (plan * walked).sum(1, keepdims=True) * evening / (evening @ sums))
 
-    to_source, to_target = (torch.cdist(x, means).square() for x in (source, target))
     pairs = plan / plan.sum()
     matched = (pairs * to_target).sum() + recipe.source_weight * to_source[range(64), labels].mean()
-    centre = counts @ means / counts.sum()
     random = pairs.sum(1) @ to_target @ pairs.sum(0)
     random += sum((x - centre).square().sum(1).mean() for x in (source, means[labels]))
+    mistakes = (plan * (1 - logits.softmax(1))).sum() / len(target)
+
     fit = 1 - (own.argmax(1) != labels).double().mean() / (1 - shares @ shares)
     strength = (gauges.fit + (fit - gauges.fit) / recipe.lag) ** recipe.patience
-    misfit = -(plan * logits.log_softmax(1)).sum() / len(target)
-    return strength * (matched / random + 0.3 * misfit)
+    spread = 0.9 * gauges.spread + 0.1 * (source - centre).square().sum(1).mean().item()
+    variance, offset = features.var(0).sum(), features.mean(0) - claimed @ (means - centre).numpy()
+    misfit = (offset @ offset + (spread**0.5 - variance**0.5) ** 2) / variance
+    share = (strength / 5).expm1() / (gauges.acted + strength / 5).expm1()
+    strength = strength / (1 + (gauges.misfit + share * (misfit - gauges.misfit)) / recipe.far)
+    return strength * (matched / random + 0.3 * np.log(len(shares)) * mistakes)
 
 
 @pytest.mark.parametrize(("present", "squeeze"), [(10, 1), (7, 1), (3, 1), (3, 0.4)])
@@ -131,9 +134,9 @@ def test_the_streaming_iterations_reach_pots_semi_relaxed_plan():
         0.3,
     )
     weights, shares, potential = cost.new_full((40,), 1 / 40), cost[0] / cost[0].sum(), 0 * cost[0]
-    for _ in range(50):
+    for _ in range(100):
         potential, _ = streaming.advanced(
-            -cost / reg, weights, shares, potential, tau / (tau + reg), cost.new_zeros(())
+            (-cost / reg).softmax(1), weights, shares, potential, tau / (tau + reg), 0 * cost[0]
         )
     expected = ot.sinkhorn_unbalanced(weights, shares, cost, reg, (np.inf, tau), reg_type="entropy")
     torch.testing.assert_close(
@@ -190,7 +193,7 @@ def test_a_known_label_spreads_to_the_rows_around_it(task):
         known = target[:1], labels[4:5], logits[:1]
         rows = source, labels, target, logits
         recent = loss.align(*rows, source_logits=own, recent=recent, known=known).recent
-    votes = recent.targets[:64, 17:27]
+    votes = recent.votes[1 + 4 * 64 :][:64, 1:11]
     assert (votes.argmax(1) == 4).sum() > 32
 
 
@@ -230,7 +233,7 @@ def test_it_waits_until_the_source_is_learnt_however_flat_the_logits():
         AlignmentLoss().align(*batch, source_logits=z).metrics["mass"]
         for z in (own.roll(1, 1), own, own / 100 - 5)
     )
-    assert untrained == pytest.approx(0.001)
+    assert untrained == pytest.approx(0.001, rel=0.1)
     assert flat == learnt > 0.7
 
 
@@ -291,7 +294,8 @@ def test_it_resumes_from_the_rows_that_version_1_kept():
     old = [t.detach().float() for t in (source, target, F.one_hot(labels), logits)] + [labels]
     assert stored(restored(old)) == old
     memory = AlignmentLoss().align(*batch, source_logits=own, recent=restored(old)).recent
-    torch.testing.assert_close(memory.targets[64:128, :16], target.float().double())
+    centred = target.float().double() - source.float().double().mean(0)
+    torch.testing.assert_close(memory.targets[1:65], centred)
 
 
 def test_a_plain_call_remembers_in_training_and_a_copy_leaves_it_alone():

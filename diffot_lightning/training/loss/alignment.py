@@ -203,7 +203,7 @@ class AlignmentLoss(nn.Module):
 
     def _coupling(self, batch: Domains) -> Coupling:
         parts = batch, self.recipe, self.cost, self.solver
-        probabilities = batch.detach().probabilities
+        probabilities = batch.probabilities
         if probabilities is not None:
             return ByClass(*parts, probabilities, self._shares_like(probabilities))
         if self.class_shares is not None:

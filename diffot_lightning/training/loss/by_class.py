@@ -1,7 +1,7 @@
 """The plan between the source's classes and the target's rows.
 
 The walk within the source mixes a class's rows, so their mean stands for them all. The step across
-domains is the classifier's.
+domains is the classifier's, and prefers the nearer means.
 """
 
 import math
@@ -15,12 +15,15 @@ from torch import Tensor
 from diffot_lightning.solvers import streaming
 from diffot_lightning.training.loss.coupling import TINY, Coupling, Pairing, View
 
-_ROWS_A_CLASS, _MOST_ROWS = 16, 4096  # the memory grows with the classes, within a bound
+_MOST_ROWS = 4096  # the memory grows with the classes, within a bound
 _CLASSMATES = 3  # remembered rows of its own class that a row needs for each neighbour it asks
-_UNWANTED = 0.5  # rows that a class is taken to have when no row wants it
-_COUNT_DECAY = 0.999  # keeps the long-run counts far from where float32 stops counting
+_LONG_RUN = 128  # memories' worth of rows behind the source's shares, which float32 can still count
 _GIVEN_FIRMNESS = 0.9  # short of 1, because the shares that people give are rough
-_STEEPNESS = 4  # of both tests: half of a threshold counts as no, and twice it as yes
+_STEEPNESS = 2  # of both tests: half of a threshold counts as a fifth, and twice it as four fifths
+#: A shift skews the predictions more where there are more classes to confuse: by this power of the
+#: log of their number.
+_SKEW_GROWTH = 1.5
+_LEAST_BELIEF = 1e-12  # leaves each row a way to every class, in case its own is said to be absent
 
 
 @dataclass
@@ -45,18 +48,27 @@ class ByClass(Coupling):
         return members if labelled is None else members * labelled[:, None]
 
     def shapes(self) -> tuple[int, int, int, int]:
-        rows = max(self.recipe.rows, min(_ROWS_A_CLASS * self.classes, _MOST_ROWS))
+        rows = max(self.recipe.rows, min(self.recipe.rows_a_class * self.classes, _MOST_ROWS))
         return rows, self.classes, self.classes, 2
 
     def neighbors(self) -> int:
         return min(self.recipe.neighbors, max(1, self.shapes()[0] // (_CLASSMATES * self.classes)))
 
-    def guesses(self, view: View | None, target: Tensor) -> Tensor:
-        if self.cost is None or view is None or not len(target):
-            return self.probabilities
-        classes = torch.arange(self.classes, device=target.device)
-        prices = self._extra_cost(view.anchors, classes, target)
-        return ((self.probabilities + TINY).log() - prices).softmax(1)
+    def weights(self) -> tuple[float, float, float]:
+        # With more classes, each has less of a row's probability, and so less of a gradient.
+        return 1 / math.log(2), self.recipe.source_weight, math.log(self.classes)
+
+    def first_guesses(self) -> Tensor:
+        return self.probabilities.detach()
+
+    def guesses(self, view: View, target: Tensor, spread: Tensor) -> Tensor:
+        scores = self.task.log_probabilities(self.batch.predictions.detach())
+        scores.mul_(self.recipe.sharpness)
+        scores.addcdiv_(view.nearness(target), spread + TINY, value=self.recipe.nearness)
+        if self.cost is not None and len(target):
+            classes = torch.arange(self.classes, device=target.device)
+            scores -= self._extra_cost(view.anchors, classes, target)
+        return scores.softmax(1)
 
     def stated(self, view: View, labels: Tensor, rows: Tensor) -> Tensor:
         return self.task.distributions(labels)
@@ -68,74 +80,80 @@ class ByClass(Coupling):
         return self.task.distributions(labels)
 
     def pair(self, view: View, walked: Tensor, potential: Tensor, misfit: Tensor) -> Pairing:
-        recipe, floor = self.recipe, view.count.reciprocal().mul_(_UNWANTED)
-        both = torch.cat([walked, view.targets.votes[:, 1:]]).add_(TINY).log_().div_(recipe.reg)
-        shares = view.notes[:, 0] + TINY
-        if isinstance(self.shares, Tensor):
-            both.masked_fill_(self.shares == 0, math.log(TINY) * 2 / recipe.reg)
-            shares = self.shares + TINY
-        own, remembered = both.tensor_split([len(walked)])
-        claimed = remembered.softmax(1).T @ view.weights
+        recipe, remembered = self.recipe, view.targets.votes[:, 1:]
+        kernel = _rows_of_one(walked.pow(1 / recipe.reg)).add_(_LEAST_BELIEF)
+        claimed = remembered.T @ view.weights
+        shares = self.shares + TINY if isinstance(self.shares, Tensor) else view.notes[:, 0]
         if self.solver is not None:
-            plan = self._solved(-recipe.reg * own, -recipe.reg * remembered, view, shares)
-            return Pairing(plan, potential, claimed, torch.dist(plan.mean(0), shares, 1))
+            costs = (-recipe.reg * k.clamp_min(_LEAST_BELIEF).log() for k in (kernel, remembered))
+            plan = self._solved(next(costs), next(costs), view, shares)
+            return Pairing(plan, kernel, potential, claimed, torch.dist(plan.mean(0), shares, 1))
 
         held: Any = 1.0 if self.shares is not None else self._held(claimed, shares, misfit)
-        firmest = recipe.tau / (recipe.tau + recipe.reg)
-        firmness = _GIVEN_FIRMNESS if self.shares is not None else held * firmest
+        firmness = _GIVEN_FIRMNESS if self.shares is not None else held * recipe.firmness
+        one_row = view.count.reciprocal()  # which a class is taken to have when none wants it
         potential, sums = streaming.advanced(
-            remembered, view.weights, shares, potential, firmness, floor
+            remembered, view.weights, shares, potential, firmness, one_row
         )
-        plan = (own + potential).softmax(1)
-        belief = torch.linalg.vecdot(plan, walked).pow_(recipe.doubt)
+        plan = _rows_of_one(kernel * potential.exp())
         # A class that is short of its share gets it by weighing its own rows more. That is safer
         # than to take rows from other classes, which is all that the potential can do.
         evening = (shares / sums).pow_(held)
-        plan.mul_(torch.outer(belief, evening.div_(evening @ sums)))
-        return Pairing(plan, potential, claimed, torch.dist(sums, shares, 1))
+        belief = torch.linalg.vecdot(plan, walked).div_(evening @ sums)
+        plan.mul_(belief[:, None]).mul_(evening)
+        return Pairing(plan, kernel, potential, claimed, torch.dist(sums, shares, 1))
 
     def _held(self, claimed: Tensor, shares: Tensor, misfit: Tensor) -> Tensor:
-        """From 0 to 1: how far the target is taken to have the source's shares.
+        """Up to 1: how far the target is taken to have the source's shares.
 
         Predictions that are far from those shares have two explanations. If the target's features
         lie where the source's do, its shares are different. If they are displaced or squeezed,
         the shift has misled the classifier, and holding it to the shares is the cure.
         """
+        recipe = self.recipe
         skew = torch.xlogy(claimed, claimed / shares).sum().pow_(_STEEPNESS)
-        skewed = skew / (skew + (self.recipe.skew * math.log(self.classes)) ** _STEEPNESS)
-        return 1 - skewed / (misfit / self.recipe.misfit).pow_(_STEEPNESS).add_(1)
+        usual = recipe.skew * math.log(self.classes) ** _SKEW_GROWTH
+        skewed = skew / (skew + usual**_STEEPNESS)
+        scale = recipe.misfit**_STEEPNESS
+        doubted = skewed.div_(misfit.pow(_STEEPNESS).add_(scale))
+        return torch.rsub(doubted, 1, alpha=(1 - recipe.least_held) * scale)
 
     def label_term(self, view: View, plan: Tensor) -> Tensor:
-        return plan.neg().flatten() @ self.task.log_probabilities(self.batch.predictions).flatten()
+        """The chance of a mistake. Unlike its log, it lets go of a row that is paired wrongly."""
+        return plan.flatten() @ (1 - self.probabilities).flatten()
 
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:
         """Mistakes, so that it does not matter how sharp the user's loss makes the logits."""
         if predictions is None:  # the nearest class mean stands in for the classifier
-            centred = self.batch.source.detach() - view.centre
-            scores = centred @ view.anchors.T - view.anchors.square().sum(1) / 2
-        else:
-            scores = self.task.probabilities(predictions)
+            scores = view.nearness(self.batch.source.detach() - view.centre)
+        else:  # one logit stands for two classes
+            whole = predictions.shape[1] == self.classes
+            scores = predictions if whole else self.task.probabilities(predictions)
         right = self.members.gather(1, scores.argmax(1, keepdim=True))
-        return (self.members.amax(1, keepdim=True) - right).sum()
+        return torch.dist(self.members.amax(1, keepdim=True), right, 1)
 
     def scales(self, view: View) -> tuple[Tensor, Tensor]:
         shares = view.notes[:, 0]
         # Where one class is nearly everything, the task's loss is small from the start.
-        unit = torch.special.entr(shares).sum().div_(math.log(2)).clamp_max_(1)
-        return (1 - shares @ shares).add_(TINY), unit
+        unit = torch.special.entr(shares).sum().clamp_max_(math.log(2))
+        return 1 - shares @ shares, unit
 
-    def contribution(self) -> tuple[list[Tensor], list[tuple[Tensor, int]]]:
+    def contribution(self) -> tuple[Tensor, int | None]:
         counted = torch.nn.functional.pad(self.batch.source.detach(), (0, 1), value=1.0)
-        return [self.members.T @ counted], []
+        return self.members.T @ counted, None
 
-    def anchors_after(self, anchors: Tensor, pooled: list[Tensor]) -> Tensor:
-        (sums, counts), width = pooled[0].tensor_split([-1], 1), anchors.shape[1] - 3
-        means, recent, _, ever = anchors.split([width, 1, 1, 1], 1)
+    def anchors_after(self, anchors: Tensor, cursor: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        (sums, counts), after = new.tensor_split([-1], 1), anchors.clone()
+        means, recent, shares, ever = after.split([sums.shape[1], 1, 1, 1], 1)
         # The means forget at the pace of the target's memory.
         kept = counts.sum().div_(-self.shapes()[0]).exp_()
-        recent = torch.addcmul(counts, recent, kept)
-        change = torch.addcmul(sums, counts, means, value=-1)
-        means = torch.addcdiv(means, change, recent.clamp_min(TINY))
-        ever = counts.add(ever, alpha=_COUNT_DECAY)
-        shares = ever + 1  # so that a class that has not come up yet has some
-        return torch.cat([means, recent, shares.div_(shares.sum()), ever], 1)
+        torch.addcmul(counts, recent, kept, out=recent)
+        means.addcdiv_(torch.addcmul(sums, counts, means, value=-1), recent.clamp_min(TINY))
+        torch.addcmul(counts, ever, kept.pow_(1 / _LONG_RUN), out=ever)
+        smoothed = ever + 1  # so that a class that has not come up yet has some
+        torch.div(smoothed, smoothed.sum(), out=shares)
+        return after, cursor
+
+
+def _rows_of_one(matrix: Tensor) -> Tensor:
+    return matrix.div_(matrix.sum(1, keepdim=True))

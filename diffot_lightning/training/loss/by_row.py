@@ -13,7 +13,7 @@ from diffot_lightning.geometry.distances import centred_distances
 from diffot_lightning.geometry.recall import as_votes
 from diffot_lightning.solvers import streaming
 from diffot_lightning.training.loss.coupling import TINY, Coupling, Pairing, View
-from diffot_lightning.training.loss.memory import pushed
+from diffot_lightning.training.loss.memory import seats
 
 _ANCHORS = 128
 _UNWANTED = 0.1  # the part of its share that an anchor is taken to have when no row wants it
@@ -30,20 +30,28 @@ _FEATURE_WEIGHT, _LABEL_WEIGHT = 0.8, 0.1
 class ByRow(Coupling):
     """A guess is a row's expected labels, and then its features from its own domain's centre."""
 
+    iterations = 2  # since they start afresh at each step
+
     def shapes(self) -> tuple[int, int, int, int]:
         labels, features = self.batch.labels.shape[1], self.batch.source.shape[1]
-        return self.recipe.rows, labels + features, _ANCHORS, labels
+        return self.recipe.rows, labels + features, 1 + _ANCHORS, labels
 
     def weights(self) -> tuple[float, float, float]:
         return _FEATURE_WEIGHT, 0.0, _LABEL_WEIGHT
 
-    def guesses(self, view: View | None, target: Tensor) -> Tensor:
+    def first_guesses(self) -> Tensor:
+        target = self.batch.target.detach()
+        return torch.cat([self._expected(), target - target.mean(0)], 1)
+
+    def guesses(self, view: View, target: Tensor, spread: Tensor) -> Tensor:
+        return self.stated(view, self._expected(), target)
+
+    def _expected(self) -> Tensor:
         task, predictions = self.batch.task, self.batch.predictions.detach()
-        centre = target.mean(0) if view is None else view.weights @ view.targets.rows
-        return torch.cat([task.expected(predictions) if task else predictions, target - centre], 1)
+        return task.expected(predictions) if task else predictions
 
     def stated(self, view: View, labels: Tensor, rows: Tensor) -> Tensor:
-        return torch.cat([labels, rows - view.weights @ view.targets.rows], 1)
+        return torch.cat([labels, rows - view.mean], 1)
 
     def source_places(self, view: View) -> Tensor:
         batch = self.batch
@@ -73,13 +81,14 @@ class ByRow(Coupling):
             own += self._extra_cost(view.anchors, None, self.batch.target.detach() - view.centre)
         if self.solver is not None:
             plan = self._solved(own, remembered, view, view.anchor_weights)
-            return Pairing(plan, potential, shares, torch.dist(plan.mean(0), shares, 1))
+            return Pairing(plan, walked, potential, shares, torch.dist(plan.mean(0), shares, 1))
         costs.div_(-_REG)
         # The anchors change at every step, so the potential stays at 0 and each step starts there.
-        found, sums = streaming.advanced(
-            remembered, view.weights, shares, potential, _FIRMNESS, shares * _UNWANTED
-        )
-        return Pairing((own + found).softmax(1), potential, shares, torch.dist(sums, shares, 1))
+        found, kernel, floor = potential, remembered.softmax(1), shares * _UNWANTED
+        for _ in range(self.iterations):
+            found, sums = streaming.advanced(kernel, view.weights, shares, found, _FIRMNESS, floor)
+        plan = (own + found).softmax(1)
+        return Pairing(plan, walked, potential, shares, torch.dist(sums, shares, 1))
 
     def label_term(self, view: View, plan: Tensor) -> Tensor:
         if (task := self.batch.task) is None:
@@ -104,11 +113,12 @@ class ByRow(Coupling):
         unit = (view.anchor_weights @ task.paired(view.notes, mean)).add_(TINY)
         return unit, unit
 
-    def contribution(self) -> tuple[list[Tensor], list[tuple[Tensor, int]]]:
+    def contribution(self) -> tuple[Tensor, int | None]:
         batch = self.batch
         rows = torch.cat([batch.source.detach(), as_votes(batch.labels)], 1)
         rows = rows if batch.labelled is None else rows * batch.labelled[:, None]
-        return [], [(rows, _ANCHORS)]
+        return rows, _ANCHORS
 
-    def anchors_after(self, anchors: Tensor, pooled: list[Tensor]) -> Tensor:
-        return pushed(anchors, pooled[0], self.batch.source.shape[1])
+    def anchors_after(self, anchors: Tensor, cursor: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        places, cursor = seats(anchors, cursor, new[:, self.batch.source.shape[1]])
+        return anchors.index_copy(0, places, new), cursor

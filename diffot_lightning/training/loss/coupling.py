@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -22,25 +23,32 @@ class View:
     """The memory, taken apart, with features measured from the source's centre."""
 
     centre: Tensor
-    #: The anchors' features, their weights with sum 1, and their other columns.
+    #: The anchors' features, squared norms, weights with sum 1, and other columns.
     anchors: Tensor
+    anchor_norms: Tensor
     anchor_weights: Tensor
     notes: Tensor
-    #: The remembered target rows, and their weights with sum 1.
+    #: The remembered target rows, their weights with sum 1, and their mean.
     targets: Voters
     weights: Tensor
+    mean: Tensor
     #: How many target rows there are, or 1 if none.
     count: Tensor
 
     @classmethod
-    def of(cls, memory: Memory, width: int) -> "View":
+    def of(cls, memory: Memory) -> "View":
+        width, present = memory.targets.shape[1], memory.votes[:, 0]
         features, mass, notes = memory.anchors.tensor_split([width, width + 1], 1)
-        targets, votes = memory.targets.tensor_split([width], 1)
         shares = mass[:, 0] / mass.sum().add_(TINY)
-        centre, count = features.T @ shares, votes[:, 0].sum().clamp_min_(1)
-        anchors = (features - centre).mul_(mass.sign())
-        voters = Voters.of(targets - centre, votes)
-        return cls(centre, anchors, shares, notes, voters, votes[:, 0] / count, count)
+        centre, count = features.T @ shares, present.sum().clamp_min_(1)
+        anchors, weights = (features - centre).mul_(mass.sign()), present / count
+        norms = torch.linalg.vector_norm(anchors, dim=1).square_()
+        targets = Voters.of(memory.targets, memory.votes), weights, memory.targets.T @ weights
+        return cls(centre, anchors, norms, shares, notes, *targets, count)
+
+    def nearness(self, rows: Tensor) -> Tensor:
+        """A centred row's squared norm, less its squared distance to each anchor."""
+        return torch.addmm(self.anchor_norms, rows, self.anchors.T, beta=-1, alpha=2)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Pairing:
 
     #: Each target row's mass on each anchor, (m, anchors). A row that is not doubted has about 1.
     plan: Tensor
+    #: What each target row will tell the rows that ask it.
+    told: Tensor
     potential: Tensor
     #: Each anchor's share of the remembered rows, going by their predictions alone.
     claimed: Tensor
@@ -64,6 +74,8 @@ class Coupling(ABC):
     recipe: Recipe
     cost: Cost | None
     solver: Solver | None
+    #: Sinkhorn's, in a step. One will do where the potential carries over.
+    iterations: ClassVar[int] = 1
 
     @abstractmethod
     def shapes(self) -> tuple[int, int, int, int]:
@@ -73,13 +85,17 @@ class Coupling(ABC):
         """How many remembered rows a new one asks."""
         return self.recipe.neighbors
 
+    @abstractmethod
     def weights(self) -> tuple[float, float, float]:
         """What the feature term, its source half and the label term are multiplied by."""
-        return 1.0, self.recipe.source_weight, 1.0
 
     @abstractmethod
-    def guesses(self, view: View | None, target: Tensor) -> Tensor:
-        """What each centred target row says of its label before the walk."""
+    def first_guesses(self) -> Tensor:
+        """What each target row says of its label while there is no memory."""
+
+    @abstractmethod
+    def guesses(self, view: View, target: Tensor, spread: Tensor) -> Tensor:
+        """What each centred target row says before the walk, given the source's variance."""
 
     @abstractmethod
     def stated(self, view: View, labels: Tensor, rows: Tensor) -> Tensor:
@@ -99,7 +115,7 @@ class Coupling(ABC):
 
     @abstractmethod
     def label_term(self, view: View, plan: Tensor) -> Tensor:
-        """The task's loss on the target's predictions, summed under the plan."""
+        """How badly the target's predictions fit their partners, summed under the plan."""
 
     @abstractmethod
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:
@@ -110,12 +126,12 @@ class Coupling(ABC):
         """The error of a model that has learnt nothing, and a typical size of the task's loss."""
 
     @abstractmethod
-    def contribution(self) -> tuple[list[Tensor], list[tuple[Tensor, int]]]:
-        """What the anchors need from this rank: sums, and rows with the most that are wanted."""
+    def contribution(self) -> tuple[Tensor, int | None]:
+        """What the anchors need from this rank: rows and the most that are wanted, or a sum."""
 
     @abstractmethod
-    def anchors_after(self, anchors: Tensor, pooled: list[Tensor]) -> Tensor:
-        """The anchors, given the pooled contributions."""
+    def anchors_after(self, anchors: Tensor, cursor: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        """The anchors and their cursor, given the pooled contribution. Zeros change nothing."""
 
     def _extra_cost(self, anchors: Tensor, classes: Tensor | None, target: Tensor) -> Tensor:
         """The user's cost, (m, anchors), shifted and scaled to a least of 0 and a mean of 1."""

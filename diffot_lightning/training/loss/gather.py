@@ -53,23 +53,29 @@ class Pool:
             group = _subgroup(size)
         return cls(dist.get_world_size(group), dist.get_rank(group), group)
 
-    def join(self, sums: list[Tensor], rows: list[tuple[Tensor, int]]) -> list[Tensor]:
-        """Add up the ranks' ``sums``, and stack their ``rows`` in rank order, to a limit each.
+    def join(
+        self, parts: list[tuple[Tensor, int | None]], flag: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Join each part over the ranks, and say whether any rank raised its ``flag``.
 
-        Every rank has an equal part of the limit, and fills what it does not use with zeros. So
-        the payload has the same size whatever the batches' sizes and the number of ranks.
+        A part with no limit is added up. One with a limit is stacked in rank order: every rank has
+        an equal share of the limit, and fills what it does not use with zeros. So the payload has
+        the same size whatever the batches' sizes and the number of ranks.
         """
         if self.ranks == 1:
-            return [*sums, *(matrix[:limit] for matrix, limit in rows)]
-        parts = list(sums)
-        for matrix, limit in rows:
-            start, stop = (limit * rank // self.ranks for rank in (self.rank, self.rank + 1))
-            own = matrix[: stop - start]
-            parts.append(torch.nn.functional.pad(own, (0, 0, start, limit - start - len(own))))
-        payload = torch.cat([part.detach().flatten() for part in parts])
+            return [part if limit is None else part[:limit] for part, limit in parts], flag
+        own = [part if limit is None else self._placed(part, limit) for part, limit in parts]
+        own.append(flag.to(own[0]))
+        payload = torch.cat([part.detach().flatten() for part in own])
         self.reduce(payload)
-        flat = payload.split([part.numel() for part in parts])
-        return [self._with_gradient(*pair) for pair in zip(flat, parts, strict=True)]
+        flat = payload.split([part.numel() for part in own])
+        *joined, flags = (self._with_gradient(*pair) for pair in zip(flat, own, strict=True))
+        return joined, flags > 0
+
+    def _placed(self, rows: Tensor, limit: int) -> Tensor:
+        start, stop = (limit * rank // self.ranks for rank in (self.rank, self.rank + 1))
+        own = rows[: stop - start]
+        return torch.nn.functional.pad(own, (0, 0, start, limit - start - len(own)))
 
     def _with_gradient(self, values: Tensor, own: Tensor) -> Tensor:
         # Each rank differentiates its own rows only, and DDP then averages where it should sum.

@@ -58,7 +58,9 @@ class Gauges(NamedTuple):
         acted = self.acted + step
         share = step.expm1_().div_(acted.expm1().add_(TINY))
         misfit = self.misfit.lerp(_misfit(view, claimed, spread), share)
-        return type(self)(started, fit, spread, acted, misfit), strength
+        # The further apart they were, the likelier the pairs are wrong, and the slower we go.
+        slowed = torch.rsub(misfit, 1, alpha=-1 / recipe.far)  # 1 + misfit / far
+        return type(self)(started, fit, spread, acted, misfit), strength.div_(slowed)
 
 
 def _misfit(view: View, claimed: Tensor, spread: Tensor) -> Tensor:
@@ -67,8 +69,7 @@ def _misfit(view: View, claimed: Tensor, spread: Tensor) -> Tensor:
     One is the target's. The other has the source's variance, and its mean where the predicted
     shares would put it. So a mere change of shares leaves it small.
     """
-    mean = view.targets.rows.T @ view.weights
-    variance = (view.weights @ view.targets.norms).sub_(mean @ mean)
-    offset = torch.addmv(mean, view.anchors.T, claimed, alpha=-1)
+    variance = (view.weights @ view.targets.norms).sub_(view.mean @ view.mean)
+    offset = torch.addmv(view.mean, view.anchors.T, claimed, alpha=-1)
     gap = spread.sqrt().sub_(variance.clamp_min_(TINY).sqrt())
     return torch.addcmul(offset @ offset, gap, gap).div_(variance).clamp_max_(_MOST_MISFIT)

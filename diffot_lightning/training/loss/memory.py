@@ -15,12 +15,14 @@ class Memory:
 
     Attributes
     ----------
-    targets : shape (rows, d + 1 + k)
-        Recent target rows, newest first: the features, a 1, and the walked predictions. A place
-        that is still empty holds zeros.
+    targets, votes : shapes (1 + rows, d) and (1 + rows, 1 + k)
+        A ring of recent target rows: their features, measured from the source's centre at the
+        time, and a 1 with their walked predictions. An empty place holds zeros.
     anchors : shape (anchors, d + 1 + j)
-        What stands for the source, its classes or its recent rows: the features, a weight, and a
-        class's long-run count or a row's labels.
+        What stands for the source, its classes or a ring of its recent rows: the features, a
+        weight, and a class's long-run count or a row's labels.
+    cursors : shape (2,)
+        Where the rings of the targets and of the anchors go on.
     potential : shape (anchors,)
         Where Sinkhorn's iterations had got to.
     gauges : shape (5,)
@@ -28,7 +30,9 @@ class Memory:
     """
 
     targets: Tensor
+    votes: Tensor
     anchors: Tensor
+    cursors: Tensor
     potential: Tensor
     gauges: Tensor
 
@@ -40,21 +44,18 @@ class Memory:
         """The memory on the device of ``like``, and in its type."""
         return type(self)(*(tensor.to(like) for tensor in vars(self).values()))
 
-    def unless(self, spoilt: Tensor, other: Self) -> Self:
-        """This memory, or ``other`` if ``spoilt``, chosen on the device."""
-        pairs = zip(vars(other).values(), vars(self).values(), strict=True)
-        return type(self)(*(torch.where(spoilt, *pair) for pair in pairs))
-
 
 #: Version 1 of the callback's state held plain rows. The first memory is then made from them.
 Recent = Memory | Domains
 
 
-def pushed(queue: Tensor, rows: Tensor, column: int) -> Tensor:
-    """``queue`` with ``rows`` in front, less those that have 0 in ``column``, and cut to size."""
-    both = torch.cat([rows, queue])
-    order = both[:, column].argsort(descending=True, stable=True)
-    return both.index_select(0, order[: len(queue)])
+def seats(ring: Tensor, cursor: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """The places in ``ring`` of rows that arrive, in order, and its (1,) cursor after them.
+
+    A row that is not ``present`` is all zeros, and goes to place 0, which therefore stays empty.
+    """
+    turns = torch.cat([cursor, present]).cumsum_(0).remainder_(len(ring) - 1)
+    return torch.addcmul(present, present, turns[:-1]).long(), turns[-1:]
 
 
 def stored(memory: Recent | None) -> Any:

@@ -7,26 +7,33 @@ from dataclasses import dataclass
 class Recipe:
     """None of these depends on the features' scale, the labels' unit or the batch size."""
 
-    #: Target rows in the memory, at least. A batch is too small a graph to walk on.
+    #: Target rows in the memory: at least, and for each class. A batch is too small a graph.
     rows: int = 512
+    rows_a_class: int = 64
+    #: The step across: the weights of the classifier's log-probabilities, and of the squared
+    #: distances to the classes' means, over the source's variance.
+    sharpness: float = 2.0
+    nearness: float = 1.0
     #: How many remembered rows a new one asks, and how many of them it counts as itself.
-    neighbors: int = 4
-    stay: float = 3.0
-    #: The plan's regulariser. Below 1, the plan is sharper than the predictions.
-    reg: float = 0.4
-    #: The penalty on the plan's departure from the source's class shares, as in `Unbalanced`.
-    tau: float = 0.5
-    #: A row's mass is the walk's belief in its pairing, to this power.
-    doubt: float = 1.0
-    #: The divergence from the source's shares, over the log of the number of classes, past which
-    #: the target's predictions say that its shares are different.
-    skew: float = 0.17
+    neighbors: int = 5
+    stay: float = 5.0
+    #: The plan's regulariser λ. Below 1, the plan is sharper than the walk.
+    reg: float = 0.5
+    #: τ / (τ + λ), for the penalty τ on a departure from the source's shares, as in `Unbalanced`.
+    firmness: float = 0.55
+    #: The divergence from the source's shares past which the target's predictions say that its
+    #: shares are different, in a unit that grows with the number of classes.
+    skew: float = 0.076
     #: The distance between the domains, over the target's spread, past which they are not believed.
-    misfit: float = 0.25
+    misfit: float = 0.4
+    #: How far the plan is held to the source's shares even when the target's seem different.
+    least_held: float = 0.25
+    #: The distance between the domains, in the same unit, that halves the loss's strength.
+    far: float = 2.5
     #: Steps over which the source's fit is averaged, and its power in the loss's strength.
     lag: float = 30
     patience: float = 4
     #: How much drawing the source to its own anchors counts, beside drawing the target to them.
-    source_weight: float = 1.0
+    source_weight: float = 3.0
     #: The loss's strength when nothing tells how well the source is learnt.
     blind: float = 0.25

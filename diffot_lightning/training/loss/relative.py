@@ -15,12 +15,12 @@ from torch import Tensor
 
 from diffot_lightning._tensors import full_precision
 from diffot_lightning.geometry.recall import Voters, as_votes, walked
-from diffot_lightning.solvers import Plan, streaming
+from diffot_lightning.solvers import Plan
 from diffot_lightning.training.loss.coupling import TINY, Coupling, View
 from diffot_lightning.training.loss.domains import Domains, unsound
 from diffot_lightning.training.loss.gather import Pool
 from diffot_lightning.training.loss.gauges import Gauges
-from diffot_lightning.training.loss.memory import Memory, Recent, pushed
+from diffot_lightning.training.loss.memory import Memory, Recent, seats
 from diffot_lightning.training.loss.outcome import METRICS, Alignment
 from diffot_lightning.training.loss.recipe import Recipe
 from diffot_lightning.training.loss.terms import Counts, Sums, distance_ratio, summed
@@ -28,7 +28,7 @@ from diffot_lightning.training.loss.terms import Counts, Sums, distance_ratio, s
 #: The most target rows that one step brings to the memory, from all ranks together.
 _INTAKE = 512
 #: How many remembered rows a labelled target row counts as, when it is a neighbour.
-_KNOWN_VOTES = 4.0
+_KNOWN_VOTES = 8.0
 #: These bring the two terms to the scale of `AlignmentLoss`'s default weights.
 _FEATURE_SCALE, _LABEL_SCALE = 0.125, 0.6
 
@@ -68,26 +68,28 @@ class Relative:
     def align(self, inputs: Inputs, recent: Recent | None) -> Alignment:
         inputs, spoilt = inputs.made_sound()
         batch, coupling = inputs.batch, self.couple(inputs.batch)
-        memory, width = self._recalled(recent, coupling, spoilt), batch.source.shape[1]
-        view, gauges = View.of(memory, width), Gauges(*memory.gauges.unbind())
+        memory = self._recalled(recent, coupling, spoilt)
+        view, gauges = View.of(memory), Gauges(*memory.gauges.unbind())
 
         known = [] if inputs.known is None else [inputs.known.source]
         rows = torch.cat([batch.source, *known, batch.target]) - view.centre
-        votes, places = self._walk(inputs, coupling, view, rows.detach())
-        pairing = coupling.pair(view, votes[:, 1:], memory.potential, gauges.misfit)
+        target, guesses, places = self._walk(inputs, coupling, view, rows.detach(), gauges.spread)
+        pairing = coupling.pair(view, guesses, memory.potential, gauges.misfit)
         errors = coupling.errors(view, inputs.predictions)
         totals = coupling.label_term(view, pairing.plan), errors
-        sums, counts = summed(rows, [*places, pairing.plan], view.anchors, *totals, spoilt)
-        pooled, after = self._pooled([*sums, *counts], coupling, memory, votes)
+        sums, counts = summed(rows, [*places, pairing.plan], view, *totals)
+        pooled, spoilt, after = self._pooled(
+            [*sums, *counts], spoilt, coupling, memory, target, pairing.told
+        )
         sums, counts = Sums(*pooled[: len(sums)]), Counts(*pooled[len(sums) :])
 
         chance, unit = coupling.scales(view)
         baseline = None if errors is None else chance
         gauges, strength = gauges.after(counts, view, pairing.claimed, baseline, self.recipe)
-        spoilt = counts.spoilt > 0
         strength.masked_fill_(spoilt, 0)
-        after = replace(after, potential=pairing.potential, gauges=torch.stack(gauges))
-        after = after.unless(spoilt, memory)
+        potential = torch.where(spoilt, memory.potential, pairing.potential)
+        latest = torch.where(spoilt, memory.gauges, torch.stack(gauges))
+        after = replace(after, potential=potential, gauges=latest)
 
         of_features, of_source, of_labels = coupling.weights()
         of_features *= self.feature_weight * _FEATURE_SCALE
@@ -96,10 +98,10 @@ class Relative:
         features = ratio * unit.mul(strength).mul_(of_features)
         labels = sums.labels * (strength / counts.target_rows.clamp_min(1)).mul_(of_labels)
 
-        finite, own, residual = ~spoilt, batch.detach(), pairing.residual
-        values: list[Any] = [strength, 1, streaming.ITERATIONS, residual]
+        finite, own = ~spoilt, batch.detach()
+        values: list[Any] = [strength, 1, coupling.iterations, pairing.residual]
         metrics = dict(zip(METRICS, values, strict=True))
-        plan = partial(_row_plan, own, places[0], pairing.plan, strength, finite, residual)
+        plan = partial(_row_plan, own, places[0], pairing.plan, finite, metrics)
         terms, ranks = (features.detach(), labels.detach()), self.pool.ranks
         return Alignment(features + labels, *terms, ranks, finite, after, metrics, own, plan)
 
@@ -107,8 +109,8 @@ class Relative:
         """The memory to pair by. A first one is made from this batch, in one more all-reduce."""
         batch, (rows, guess, anchors, notes) = coupling.batch, coupling.shapes()
         like, width = batch.source, batch.source.shape[1]
-        shapes = [(rows, width + 1 + guess), (anchors, width + 1 + notes), (anchors,)]
-        shapes.append((len(Gauges._fields),))
+        shapes = [(1 + rows, width), (1 + rows, 1 + guess), (anchors, width + 1 + notes)]
+        shapes += [(2,), (anchors,), (len(Gauges._fields),)]
         if isinstance(recent, Memory) and recent.shapes == shapes:
             return recent.to(like)
 
@@ -118,14 +120,15 @@ class Relative:
             older = recent.holding(*(matrix.to(like) for matrix in recent.matrices))
             coupling = self.couple(replace(older, task=batch.task))
         empty = Memory(*(like.new_zeros(shape) for shape in shapes))
-        votes = as_votes(coupling.guesses(None, coupling.batch.target.detach()))
-        (spoilt,), memory = self._pooled([spoilt.to(like)], coupling, empty, votes)
-        return memory.unless(spoilt > 0, empty)
+        arrivals = coupling.batch.target.detach(), coupling.first_guesses()
+        *_, memory = self._pooled([], spoilt, coupling, empty, *arrivals)
+        centred = (memory.targets - View.of(memory).centre) * memory.votes[:, :1]
+        return replace(memory, targets=centred)
 
     def _walk(
-        self, inputs: Inputs, coupling: Coupling, view: View, rows: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The target rows' votes after the walk, and the places of the rows that have labels."""
+        self, inputs: Inputs, coupling: Coupling, view: View, rows: Tensor, spread: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The target's rows, their walked guesses, and the places of the rows that have labels."""
         ends = len(inputs.batch.source), len(rows) - len(inputs.batch.target)
         _, known, target = rows.tensor_split(ends)
         places, landmarks = [coupling.source_places(view)], None
@@ -135,29 +138,39 @@ class Relative:
             own = coupling.places(view, labels, known)
             sure, own = (t if kept is None else t * kept[:, None] for t in (sure, own))
             places, landmarks = [*places, own], Voters.of(known, sure)
-        guesses, asked = coupling.guesses(view, target), coupling.neighbors()
-        return walked(target, guesses, view.targets, asked, self.recipe.stay, landmarks), places
+        guesses, asked = coupling.guesses(view, target, spread), coupling.neighbors()
+        guesses = walked(target, guesses, view.targets, asked, self.recipe.stay, landmarks)
+        return target, guesses, places
 
     def _pooled(
-        self, sums: list[Tensor], coupling: Coupling, memory: Memory, votes: Tensor
-    ) -> tuple[list[Tensor], Memory]:
-        """The sums of all ranks, and the memory with their rows."""
-        target = coupling.batch.target.detach()[:_INTAKE]
-        for_anchors, rows = coupling.contribution()
-        arrivals = torch.cat([target, votes[:_INTAKE]], 1)
-        *pooled, arrivals = self.pool.join([*sums, *for_anchors], [*rows, (arrivals, _INTAKE)])
-        targets = pushed(memory.targets, arrivals, target.shape[1])
-        anchors = coupling.anchors_after(memory.anchors, pooled[len(sums) :])
-        return pooled[: len(sums)], replace(memory, targets=targets, anchors=anchors)
+        self,
+        sums: list[Tensor],
+        spoilt: Tensor,
+        coupling: Coupling,
+        memory: Memory,
+        target: Tensor,
+        told: Tensor,
+    ) -> tuple[list[Tensor], Tensor, Memory]:
+        """The sums of all ranks, whether any was spoilt, and if none the memory with their rows."""
+        arrivals = torch.cat([target[:_INTAKE], as_votes(told[:_INTAKE])], 1)
+        parts = [*((part, None) for part in sums), coupling.contribution(), (arrivals, _INTAKE)]
+        (*pooled, new, arrivals), spoilt = self.pool.join(parts, spoilt)
+        target, votes = arrivals.masked_fill_(spoilt, 0).tensor_split([target.shape[1]], 1)
+        own, theirs = memory.cursors.split(1)
+        places, own = seats(memory.targets, own, votes[:, 0])
+        anchors, theirs = coupling.anchors_after(
+            memory.anchors, theirs, new.masked_fill_(spoilt, 0)
+        )
+        rings = (
+            memory.targets.index_copy(0, places, target),
+            memory.votes.index_copy(0, places, votes),
+        )
+        cursors = torch.cat([own, theirs])
+        return pooled, spoilt, Memory(*rings, anchors, cursors, memory.potential, memory.gauges)
 
 
 def _row_plan(
-    batch: Domains,
-    source: Tensor,
-    target: Tensor,
-    strength: Tensor,
-    finite: Tensor,
-    residual: Tensor,
+    batch: Domains, source: Tensor, target: Tensor, finite: Tensor, metrics: dict[str, Any]
 ) -> Plan | None:
     """Share each anchor's part of the plan among this step's source rows that stand for it."""
     source = source if batch.labelled is None else source[batch.labelled]
@@ -165,5 +178,5 @@ def _row_plan(
         return None
     with full_precision(source.device):
         matrix = (source / source.sum(0).clamp_min(TINY)) @ target.T
-    matrix.div_(matrix.sum().clamp_min(TINY)).mul_(strength)
-    return Plan(matrix, strength, True, streaming.ITERATIONS, residual)
+    matrix.div_(matrix.sum().clamp_min(TINY)).mul_(metrics["mass"])
+    return Plan(matrix, metrics["mass"], True, metrics["iterations"], metrics["residual"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from diffot_lightning.training.loss.coupling import TINY
+from diffot_lightning.training.loss.coupling import TINY, View
 
 #: Features that differ by less than this share of their squared size differ only by rounding.
 _ROUNDING = 1e-10
@@ -36,31 +36,27 @@ class Counts(NamedTuple):
     source_norms: Tensor
     errors: Tensor
     target_rows: Tensor
-    #: How many ranks had something that was not finite.
-    spoilt: Tensor
 
 
 def summed(
     rows: Tensor,
     plans: list[Tensor],
-    anchors: Tensor,
+    view: View,
     labels: Tensor,
     errors: Tensor | None,
-    spoilt: Tensor,
 ) -> tuple[Sums, Counts]:
     """Add up centred ``rows`` under their plans: the source's, any others', and the target's."""
     plan, n, m = torch.cat(plans), len(plans[0]), len(plans[-1])
-    mass, partners, first = plan.sum(1), plan @ anchors, len(rows) - m
+    mass, partners, first = plan.sum(1), plan @ view.anchors, len(rows) - m
     sides = rows.new_zeros(2, len(rows))
     sides[0, :first].fill_(1)
     sides[1, first:].fill_(1)
     squares, weights = rows.square().sum(1), sides * mass
-    norms = torch.addmv(weights @ squares, sides, plan @ vecdot(anchors, anchors))
+    norms = torch.addmv(weights @ squares, sides, plan @ view.anchor_norms)
     distances = torch.addmv(norms, sides, vecdot(rows, partners), alpha=-2)
     source = mass[:n].sum(), mass[:n] @ squares.detach()[:n]
     errors = rows.new_zeros(()) if errors is None else errors
-    others = rows.new_full((), m), spoilt.to(rows)
-    counts = Counts(weights.sum(1), partners[first:].sum(0), *source, errors, *others)
+    counts = Counts(weights.sum(1), partners[first:].sum(0), *source, errors, rows.new_full((), m))
     return Sums(norms, distances, rows.T @ weights[1], labels), counts
 
 
@@ -70,8 +66,9 @@ def distance_ratio(sums: Sums, counts: Counts, centre: Tensor, source_weight: fl
     Shrinking the features cannot lower it, and nor can sending every target row to one anchor.
     """
     each = counts.masses.clamp_min(1e-6).reciprocal_()
+    floor = (centre @ centre).mul_(_ROUNDING).add_(TINY)
+    random = sums.norms @ each
+    random = random.sub((sums.target @ counts.partners) * each[1].square(), alpha=2)
     weights = each.clone()
     weights[0].mul_(source_weight)
-    random = sums.norms @ each - sums.target @ (counts.partners * each[1].square().mul_(2))
-    floor = (centre @ centre).mul_(_ROUNDING).add_(TINY)
     return (sums.distances @ weights + floor) / (random + floor)

@@ -27,7 +27,7 @@ class Screen:
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self.layers = layers
-        self._sound: list[Tensor] = []
+        self._spoilt: list[Tensor] = []
 
     @contextmanager
     def applied(self, shares: list[Share] | None = None) -> Iterator[None]:
@@ -40,8 +40,8 @@ class Screen:
     def marked(self, rows: Rows) -> Rows:
         """The rows, with NaN for features if any value was zeroed, so that every rank skips."""
         features = rows.features
-        for sound in self._sound:
-            features = features.where(sound, torch.nan)
+        for spoilt in self._spoilt:
+            features = features.masked_fill(spoilt, torch.nan)
         return replace(rows, features=features)
 
     def _zeroing(
@@ -51,7 +51,8 @@ class Screen:
         if not screens or (shares is not None and not shares):
             return forward(*args, **kwargs)
         sound = plain(args[0].detach()).abs() < min(_LARGEST, torch.finfo(args[0].dtype).max)
+        spoilt = sound.logical_not_()
         if shares:
-            shares[0].of(sound).fill_(True)
-        self._sound.append(sound.all())
-        return forward(args[0].where(sound, 0), *args[1:], **kwargs)
+            shares[0].of(spoilt).fill_(False)
+        self._spoilt.append(spoilt.any())
+        return forward(args[0].masked_fill(spoilt, 0), *args[1:], **kwargs)
