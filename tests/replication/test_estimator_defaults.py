@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 
@@ -42,3 +43,14 @@ def test_the_peers_and_the_default_meet_on_the_same_pairs():
         < min(found["default"], found["CORAL"], found["linear OT 1"])
     )
     assert not sklearn.get_config()["enable_metadata_routing"]
+
+
+def test_the_findings_name_each_groups_lead_and_harms():
+    index = pd.MultiIndex.from_product([["surf", "gas"], ["a"]], names=["data set", "pair"])
+    pairs = pd.DataFrame(50.0, index, ["no adaptation", "default", *estimator_peers.PEERS])
+    pairs["default"], pairs["CORAL"] = [46, 60], [52, 53]
+    fresh, _, design = estimator_peers.findings(pairs).splitlines()
+    assert "-6.0 points from skada's best adapter there (CORAL)" in fresh
+    assert "points on 1 of them" in fresh
+    assert "+7.0 points" in design
+    assert "points on 0 of them" in design

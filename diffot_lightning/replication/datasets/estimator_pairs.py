@@ -1,7 +1,7 @@
 """Pairs of real domains for the estimators.
 
 The target labels of ``DESIGN`` guided the default of ``TransportClassifier``. ``FRESH`` was listed
-before that design began, and is run only once it is fixed.
+before that design began, and was run only once it was fixed.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,8 +25,9 @@ DESIGN = (
     *("eeg", "office-31", "audio", "gas", "activity", "other subjects"),
     *("faces", "other poses", "heart", "reviews"),
 )
-#: Three data sets that ``DESIGN`` lacks, then other pairs from four that it has.
-FRESH = ("surf", "digits", "census", "four-class eeg", "new subjects", "new batches", "new noises")
+#: Data sets that ``DESIGN`` lacks. The rest of ``FRESH`` is other pairs from those that it has.
+NEW_SETS = ("surf", "digits", "census")
+FRESH = (*NEW_SETS, "four-class eeg", "new subjects", "new batches", "new noises")
 
 # Domains are cut down, in rows and in width, so that the peers finish in minutes.
 MOST_ROWS = 800

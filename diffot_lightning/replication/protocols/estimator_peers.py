@@ -13,7 +13,13 @@ from diffot_lightning.estimators.domains import Labelled
 from diffot_lightning.estimators.recipe import Standardising, default_classifier, looks_linear
 from diffot_lightning.estimators.spd import Recentring
 from diffot_lightning.replication import results
-from diffot_lightning.replication.datasets.estimator_pairs import DESIGN, FRESH, READERS, Pair
+from diffot_lightning.replication.datasets.estimator_pairs import (
+    DESIGN,
+    FRESH,
+    NEW_SETS,
+    READERS,
+    Pair,
+)
 from diffot_lightning.replication.parameters import chosen, data_folder
 from diffot_lightning.replication.protocols import peers
 
@@ -118,23 +124,24 @@ def harms(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings(pairs: pd.DataFrame) -> str:
-    """The default's lead on the pairs that it was not designed on, and how often it does harm."""
-    sentences = []
-    for title, names in {"fresh": FRESH, "design": DESIGN}.items():
+    """A Markdown list of the default's lead on each group of pairs, and how often it does harm."""
+    groups = {
+        "fresh pairs": FRESH,
+        "fresh pairs from new data sets": NEW_SETS,
+        "design pairs": DESIGN,
+    }
+    lines = []
+    for title, names in groups.items():
         own = pairs[pairs.index.get_level_values("data set").isin(names)]
         if own.empty:
             continue
         means = own.mean()
         best = means[list(PEERS)].idxmax()
-        sentences.append(
-            f"On the {len(own)} {title} pairs the default is {means[OURS] - means[best]:+.1f} "
-            f"points from skada's best adapter there ({best}), and "
-            f"{means[OURS] - means[NONE]:+.1f} from no adaptation."
+        harmed = own[[OURS, *PEERS]].lt(own[NONE] - HARM, axis=0).sum()
+        lines.append(
+            f"- On the {len(own)} {title} the default is {means[OURS] - means[best]:+.1f} points "
+            f"from skada's best adapter there ({best}), and {means[OURS] - means[NONE]:+.1f} from "
+            f"no adaptation. It loses more than {HARM} points on {harmed[OURS]} of them; the "
+            f"adapters do on {harmed[list(PEERS)].min()} to {harmed[list(PEERS)].max()}."
         )
-    harmed = pairs[[OURS, *PEERS]].lt(pairs[NONE] - HARM, axis=0).sum()
-    sentences.append(
-        f"Of all {len(pairs)} pairs it is more than {HARM} points below no adaptation on "
-        f"{harmed[OURS]}; the adapters are on {harmed[list(PEERS)].min()} to "
-        f"{harmed[list(PEERS)].max()}."
-    )
-    return " ".join(sentences)
+    return "\n".join(lines)
