@@ -9,7 +9,6 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
-from diffot_lightning import CrossEntropy
 from diffot_lightning.replication import results
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
 from diffot_lightning.replication.protocols.benchmark import ours, study
@@ -36,12 +35,8 @@ _DRAWS = 8  # of the constants, for each task
 
 def _through_the_callback(folder: Path, task: Task, method: str, seed: int) -> dict[str, Any]:
     """The design half's first seed also notes the label-free scores, for their own chapter."""
-    curve = seed == 0 and task in HALVES[DESIGN] and _has_classes(task)
+    curve = seed == 0 and task in HALVES[DESIGN] and task.has_classes
     return ours.train(folder, task, seed, curve)
-
-
-def _has_classes(task: Task) -> bool:
-    return isinstance(task.label_loss, CrossEntropy)
 
 
 def run(
@@ -76,7 +71,7 @@ def run(
         train, offered, usual = plans[part]
         names = chosen("task", _split(tasks), known, None if quick else usual)
         picked = [task for name in names for task in known[name]]
-        picked = [task for task in picked if part in PARTS[:2] or _has_classes(task)]
+        picked = [task for task in picked if part in PARTS[:2] or task.has_classes]
         jobs = picked, [name for name in offered if name in wanted], numbers
         name = f"defaults/{'stand-in' if quick else part}"
         tables.append(study.run(name, train, data_folder(data), *jobs, record))
@@ -128,7 +123,7 @@ def summary(runs: pd.DataFrame, half: str) -> pd.DataFrame:
 
 
 def _kind(task: Task) -> str:
-    if not _has_classes(task):
+    if not task.has_classes:
         return "Tags" if task.tags else "Regression"
     if task.shares != "as found":
         return "Classes missing" if "classes" in task.shares else "Shares skewed"

@@ -1,123 +1,129 @@
-"""What a few target labels buy: an honest comparison of two models, and a better model."""
+"""What knowing a little of the target buys: a few labels, its shares, and an honest comparison."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from lightning.pytorch import LightningModule
-from scipy.stats import t as student
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from matplotlib import pyplot as plt
+from matplotlib.figure import Figure
 
-from diffot_lightning import DiffusionOT, rows_to_label
 from diffot_lightning.replication import results
-from diffot_lightning.replication.datasets import benchmark as data
-from diffot_lightning.replication.datasets.benchmark import Domain
-from diffot_lightning.replication.protocols.benchmark.tasks import HALVES, SET_ASIDE, STAND_IN, Task
-from diffot_lightning.replication.protocols.machine import fit_quietly
-from diffot_lightning.training.monitors.compare import Pair
+from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
+from diffot_lightning.replication.protocols.benchmark import choosing, few_labels, study
+from diffot_lightning.replication.protocols.benchmark.few_labels import (
+    ADDED,
+    ADDED_AND_ADAPTED,
+    METHODS,
+    OURS,
+    ROUGH_SHARES,
+    TRUE_SHARES,
+)
+from diffot_lightning.replication.protocols.benchmark.ours import DEFAULT
+from diffot_lightning.replication.protocols.benchmark.peers import SOURCE_ONLY
+from diffot_lightning.replication.protocols.benchmark.tasks import (
+    HALVES,
+    SET_ASIDE,
+    STAND_IN,
+    TASKS,
+)
 
-STUDY = "labelling/set-aside"
+PARTS = ("labels", "shares", "choosing")
 #: The first task of each data set that was set aside.
-TASKS = {t.family: t for t in HALVES[SET_ASIDE][::-1]}
-LABELS_A_CLASS, REGRESSION_LABELS = 3, 20
-COMPARED_ROWS, DRAWS = 50, 500
+FIRSTS = list({task.family: task for task in HALVES[SET_ASIDE][::-1]}.values())
+#: Labels a class: the usual number, and the others on the curve.
+USUAL, CURVE = 3, (1, 10)
+_UNEVEN = [task for task in TASKS.values() if task.has_classes and task.shares != "as found"]
 
 
-class _Module(LightningModule):
-    def __init__(self, task: Task, network: nn.Module) -> None:
-        super().__init__()
-        self.task, self.network = task, network
-
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        return self.task.loss(self.network(batch[0]), batch[1])
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.task.optimise(list(self.parameters()))
-
-
-def _train(task: Task, source: Domain, seed: int, *callbacks: DiffusionOT) -> nn.Module:
-    torch.manual_seed(seed)
-    network = task.build(*source)
-    size = min(task.batch_size, len(source[0]))
-    loader = DataLoader(TensorDataset(*source), size, shuffle=True, drop_last=True)
-    fit_quietly(_Module(task, network), [loader], callbacks, max_steps=task.steps)
-    return network.eval()
-
-
-def measure(folder: Path, task: Task, seed: int, draws: int = DRAWS) -> list[dict[str, Any]]:
-    """Train four models, score the two that had labels, and compare two pairs of them."""
-    source, _, (xt, yt) = task.load(folder)
-    target = TensorDataset(xt)
-    plain, adapted = _train(task, source, seed), _train(task, source, seed, DiffusionOT(target))
-    count = REGRESSION_LABELS if yt.ndim == 2 else LABELS_A_CLASS * (int(source[1].max()) + 1)
-    picks = {
-        "chosen": rows_to_label(adapted, target, count, seed=seed),
-        "random": np.random.default_rng(seed).choice(len(xt), count, replace=False).tolist(),
+def run(
+    profile: str,
+    data: str | Path = "",
+    parts: str | Sequence[str] = "",
+    seed: int = 0,
+    seeds: int = 0,
+    record: bool = False,
+) -> dict[str, pd.DataFrame]:
+    """Run ``seeds`` seeds from ``seed`` on; 0 means one, or three under the ``paper`` profile."""
+    quick = by_profile(profile, quick=True, cpu=False, paper=False)
+    if record and quick:
+        raise ValueError("The quick profile uses stand-in data, which is never recorded.")
+    numbers = range(seed, seed + (seeds or by_profile(profile, quick=1, cpu=1, paper=3)))
+    with_classes = [task for task in TASKS.values() if task.has_classes]
+    plans = {
+        "labels": [
+            (few_labels.train, HALVES[SET_ASIDE], METHODS, {"labels": [USUAL]}),
+            (few_labels.train, FIRSTS, METHODS, {"labels": CURVE}),
+        ],
+        "shares": [
+            (few_labels.train_with_shares, with_classes, [TRUE_SHARES], {}),
+            (few_labels.train_with_shares, _UNEVEN, [ROUGH_SHARES], {}),
+        ],
+        "choosing": [(choosing.measure, FIRSTS, [DEFAULT], {})],
     }
-    models = {"unlabelled": adapted}
-    for name, rows in picks.items():
-        adapt = DiffusionOT(target, labelled_target=TensorDataset(xt[rows], yt[rows]))
-        models[name] = _train(task, source, seed, adapt)
+    tables = {}
+    for part in chosen("part", parts, PARTS):
+        name, folder, found = f"labelling/{'stand-in-' * quick}{part}", data_folder(data), []
+        for train, tasks, methods, axes in plans[part][: 1 if quick else None]:
+            jobs = [STAND_IN] if quick else tasks, methods, numbers
+            found.append(study.run(name, train, folder, *jobs, record, **axes))
+        tables[part] = pd.concat(found, ignore_index=True)
+    return tables
 
-    rest = np.setdiff1d(np.arange(len(xt)), [*picks.values()])
-    with torch.no_grad():
-        scores = {
-            k: round(task.score(m(xt[rest]), yt[rest], source[1]), 2) for k, m in models.items()
-        }
-    pairs = {
-        "source only, adapted": (plain, adapted),
-        "adapted, with labels": (adapted, models["chosen"]),
+
+def _without_labels() -> pd.DataFrame:
+    runs = pd.concat([results.recorded(f"defaults/{part}") for part in ("default", "peers")])
+    return runs[runs.method.isin([SOURCE_ONLY, DEFAULT])]
+
+
+def label_table(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each way to use the usual number of labels, paired with ours by task and seed."""
+    scores = runs[runs.labels == USUAL].pivot_table("score", ["task", "seed"], "method").dropna()
+    leads = scores.rsub(scores[OURS], axis=0).groupby("task")
+    columns = {
+        "Mean score": scores.groupby("task").mean().mean(),
+        "Behind ours": leads.mean().mean(),
+        "Standard error": leads.mean().sem(),
+        "Tasks where it leads beyond noise": (leads.mean() < -2 * leads.sem().clip(lower=1)).sum(),
+        "Its largest lead": 0 - leads.mean().min(),
     }
-    return [{"labels": count} | scores] + [
-        {"pair": name} | _intervals(Pair(*pair, xt[rest]), yt[rest].numpy(), draws)
-        for name, pair in pairs.items()
-    ]
+    return pd.DataFrame(columns).reindex(METHODS).assign(Seeds=int(leads.size().min()))
 
 
-def _intervals(pair: Pair, labels: np.ndarray, draws: int) -> dict[str, float]:
-    """How often the intervals cover the true gain, and their width: ours, and random rows'."""
-    labels = labels.reshape(len(labels))
-    if pair.task == "regression":
-        gains = np.abs(pair.before - labels).astype(float) - np.abs(pair.after - labels)
-    else:
-        gains = (pair.after == labels).astype(float) - (pair.before == labels)
-    comparisons = (pair.comparison(COMPARED_ROWS, seed) for seed in range(draws))
-    bounds = {
-        "ours": [found.gain(labels[found.rows])[1:] for found in comparisons],
-        "random": [_from_random_rows(gains, seed) for seed in range(draws)],
-    }
-    row = {"disagreement": pair.distances.mean(), "gain": gains.mean()}
-    for name, ends in bounds.items():
-        low, high = np.array(ends).T
-        # An exact answer and the truth may be rounded differently.
-        covered = (low - 1e-9 <= gains.mean()) & (gains.mean() <= high + 1e-9)
-        row |= {f"{name}_coverage": covered.mean(), f"{name}_width": (high - low).mean()}
-    return {name: round(float(value), 4) for name, value in row.items()}
-
-
-def _from_random_rows(gains: np.ndarray, seed: int) -> tuple[float, float]:
-    """The paired t interval, for a sample without replacement."""
-    n = COMPARED_ROWS
-    sample = np.random.default_rng(seed).choice(gains, n, replace=False)
-    half = student.ppf(0.975, n - 1) * sample.std(ddof=1) * np.sqrt(1 / n - 1 / len(gains))
-    return sample.mean() - half, sample.mean() + half
-
-
-def run(folder: Path, families: list[str], seeds: int, record: bool = False) -> pd.DataFrame:
-    """Measure some of :data:`TASKS` or, with no family, the stand-in."""
-    tasks = {task.name: task for task in [TASKS[family] for family in families] or [STAND_IN]}
-    settings = {"labels_a_class": LABELS_A_CLASS, "rows": COMPARED_ROWS, "draws": DRAWS}
-    return results.run_study(
-        STUDY if families else "labelling/stand-in",
-        lambda task, seed: measure(folder, tasks[task], seed),
-        results.grid(task=tasks, seed=range(seeds)),
-        settings=settings,
-        data=[path for family in families for path in data.files(folder, family)],
-        record=record,
+def curve_table(runs: pd.DataFrame) -> pd.DataFrame:
+    """The mean score by the number of labels a class, on the tasks that have the whole curve."""
+    same = {ADDED: SOURCE_ONLY, ADDED_AND_ADAPTED: DEFAULT, OURS: DEFAULT}
+    none = _without_labels().assign(labels=0)
+    starts = [none[none.method == known].assign(method=name) for name, known in same.items()]
+    every = pd.concat([*starts, runs]).merge(
+        runs[runs.labels == CURVE[-1]][["task", "seed"]].drop_duplicates()
     )
+    return every.pivot_table("score", "method", "labels").reindex(METHODS)
+
+
+def curve_figure(runs: pd.DataFrame) -> Figure:
+    """:func:`curve_table`, drawn."""
+    figure, ax = plt.subplots(figsize=(6.5, 3.8), layout="constrained")
+    table = curve_table(runs)
+    table.rename(columns=str).T.plot(ax=ax, marker="o", xticks=range(table.shape[1]))
+    ax.set(xlabel="Labels a class", ylabel="Mean target score")
+    ax.legend(frameon=False)
+    return figure
+
+
+def share_table(runs: pd.DataFrame) -> pd.DataFrame:
+    """Gains over source only, with and without shares, over the seeds that have true shares."""
+    scores = pd.concat([_without_labels(), runs]).pivot_table("score", ["task", "seed"], "method")
+    scores = scores.dropna(subset=[SOURCE_ONLY, DEFAULT, TRUE_SHARES]).groupby("task").mean()
+    gains = scores.sub(scores[SOURCE_ONLY], axis=0)[[DEFAULT, ROUGH_SHARES, TRUE_SHARES]]
+    uneven = gains.index.isin([task.name for task in _UNEVEN])
+    rows = {
+        f"Gain on the {uneven.sum()} tasks with skewed or missing classes": gains[uneven].mean(),
+        f"Gain on the other {(~uneven).sum()}": gains[~uneven].mean(),
+        "Tasks harmed by over 2 points": (gains < -2).sum(),
+        "Worst task": gains.min(),
+    }
+    return pd.DataFrame(rows).T.rename(columns={DEFAULT: "no shares"})
 
 
 def choice_table(runs: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""A task with a few labelled target rows, and the ways to use them."""
+"""A task with a few labelled target rows or with known shares, and the ways to use them."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from diffot_lightning import CrossEntropy
 from diffot_lightning.replication.datasets.benchmark import Domain
 from diffot_lightning.replication.protocols.benchmark import loop, ours
 from diffot_lightning.replication.protocols.benchmark.tasks import Task
@@ -16,6 +15,9 @@ from diffot_lightning.replication.protocols.benchmark.tasks import Task
 ADDED, ADDED_AND_ADAPTED = "added to the source", "added, with the callback"
 MINIMAX, OURS = "minimax entropy", "labelled_target"
 METHODS = (ADDED, ADDED_AND_ADAPTED, MINIMAX, OURS)
+TRUE_SHARES, ROUGH_SHARES = "true shares", "rough shares"
+#: The most that each given share is off by, as a part of itself.
+SHARE_ERRORS = {TRUE_SHARES: 0.0, ROUGH_SHARES: 0.5}
 #: Regression and tags get the labels of this many classes.
 _AS_CLASSES = 10
 _TEMPERATURE, _ENTROPY_WEIGHT = 0.05, 0.1  # as Saito et al. set them
@@ -40,7 +42,7 @@ class MinimaxEntropy(loop.Method):
         self.heads: list[nn.Module] = []  # a list, so that the optimiser gets the head only once
 
     def prepare(self, network: nn.Sequential) -> None:
-        if isinstance(self.task.label_loss, CrossEntropy):
+        if self.task.has_classes:
             network[1] = _CosineHead(*network[1].get_parameter("weight").shape[::-1], bias=False)
             self.heads = [network[1]]
 
@@ -68,7 +70,7 @@ def drawn(labels: Tensor, count: int, seed: int) -> Tensor:
     return chosen
 
 
-def train(folder: Path, task: Task, method: str, labels: int, seed: int) -> dict[str, Any]:
+def train(folder: Path, task: Task, method: str, seed: int, labels: int) -> dict[str, Any]:
     """One run with ``labels`` labels a class, scored on the target's other rows."""
     (xs, ys), held, (xt, yt) = task.load(folder)
     chosen = drawn(yt, labels, seed)
@@ -83,3 +85,12 @@ def train(folder: Path, task: Task, method: str, labels: int, seed: int) -> dict
         return loop.scores(task, ours.fitted(task, added, seed), apart)
     network = ours.fitted(task, apart, seed, labelled_target=TensorDataset(*known))
     return loop.scores(task, network, apart)
+
+
+def train_with_shares(folder: Path, task: Task, method: str, seed: int) -> dict[str, Any]:
+    """One run with ``class_shares=``, as one of `SHARE_ERRORS` gives them."""
+    (_, ys), _, (_, yt) = domains = task.load(folder)
+    counts = yt.bincount(minlength=int(ys.max()) + 1)
+    errors = torch.rand(len(counts), generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    shares = (counts * (1 + SHARE_ERRORS[method] * errors)).tolist()
+    return loop.scores(task, ours.fitted(task, domains, seed, class_shares=shares), domains)

@@ -84,6 +84,11 @@ def scores(task: Task, network: nn.Module, domains: Domains) -> dict[str, float]
 
 def train(task: Task, domains: Domains, method: Method, seed: int) -> dict[str, float]:
     """Train with ``method``, and score the last step."""
+    return scores(task, fitted(task, domains, method, seed), domains)
+
+
+def fitted(task: Task, domains: Domains, method: Method, seed: int) -> nn.Module:
+    """The network after its last step, in evaluation mode."""
     (xs, ys), _, (xt, _) = domains
     torch.manual_seed(seed)
     method.prepare(network := task.build(xs, ys))
@@ -103,4 +108,4 @@ def train(task: Task, domains: Domains, method: Method, seed: int) -> dict[str, 
         loss.backward()
         optimizer.step()
     method.finish(network, xt)
-    return scores(task, network, domains)
+    return network.eval()

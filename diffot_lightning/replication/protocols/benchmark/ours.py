@@ -97,8 +97,6 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "feature term alone": {"label_weight": 0},
     "label term alone": {"feature_weight": 0},
     "no labels, as with features=": {"method": _WithoutLabels},
-    "given the true shares": {"share_error": 0.0},
-    "given shares each off by up to half": {"share_error": 0.5},
     **{f"batch norm: {way}": {"statistics": way} for way in loop.STATISTICS if way != loop.SOURCES},
 }
 #: The constants of the loss for classes, with their values.
@@ -128,15 +126,9 @@ def _changed(
     seed: int,
     method: type[Aligned] = Aligned,
     statistics: str = loop.SOURCES,
-    share_error: float | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
     constants = {name: changes.pop(name) for name in asdict(Recipe()) if name in changes}
     loss = AlignmentLoss(label_loss=task.label_loss, **changes)
     loss.recipe = replace(loss.recipe, **constants)
-    (_, ys), _, (_, yt) = domains = task.load(folder)
-    if share_error is not None:
-        counts = yt.bincount(minlength=int(ys.max()) + 1)
-        errors = torch.rand(len(counts), generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        loss.class_shares = (counts * (1 + share_error * errors)).tolist()
-    return loop.train(task, domains, method(task, loss, statistics), seed)
+    return loop.train(task, task.load(folder), method(task, loss, statistics), seed)

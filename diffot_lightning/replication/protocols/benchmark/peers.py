@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffot_lightning import AlignmentLoss, CrossEntropy
+from diffot_lightning import AlignmentLoss
 from diffot_lightning.replication import provenance, results
 from diffot_lightning.replication.protocols.benchmark.loop import Method
 from diffot_lightning.replication.protocols.benchmark.tasks import WIDTH, Task
@@ -64,7 +64,7 @@ class Mcc(Method):
     statistics = "joint"
 
     def forward(self, features: list[Tensor], outputs: list[Tensor], labels: Tensor) -> Tensor:
-        if not isinstance(self.task.label_loss, CrossEntropy):
+        if not self.task.has_classes:
             return super().forward(features, outputs, labels)
         predicted = (outputs[1] / 2.5).softmax(1)
         weights = 1 + torch.special.entr(predicted.detach()).sum(1, keepdim=True).neg().exp()
@@ -78,7 +78,7 @@ class Bnm(Method):
     statistics = "joint"
 
     def forward(self, features: list[Tensor], outputs: list[Tensor], labels: Tensor) -> Tensor:
-        if not isinstance(self.task.label_loss, CrossEntropy):
+        if not self.task.has_classes:
             return super().forward(features, outputs, labels)
         return -torch.linalg.svdvals(outputs[1].softmax(1)).sum() / len(outputs[1])
 

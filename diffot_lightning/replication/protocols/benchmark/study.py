@@ -12,7 +12,8 @@ from diffot_lightning.replication.protocols.benchmark import loop
 from diffot_lightning.replication.protocols.benchmark.peers import PEERS
 from diffot_lightning.replication.protocols.benchmark.tasks import Task
 
-Train = Callable[[Path, Task, str, int], dict[str, Any]]
+#: Takes the data folder, a task, a method, a seed and any further axes of the study.
+Train = Callable[..., Any]
 
 
 def train_peer(folder: Path, task: Task, method: str, seed: int) -> dict[str, Any]:
@@ -28,13 +29,14 @@ def run(
     methods: Sequence[str],
     seeds: Sequence[int],
     record: bool,
+    **axes: Sequence[Any],
 ) -> pd.DataFrame:
     """Run every method on every task, one seed after another."""
     named = {task.name: task for task in tasks}
     files = {path for task in tasks for path in data.files(folder, task.family)}
 
-    def measure(seed: int, method: str, task: str) -> dict[str, Any]:
-        return train(folder, named[task], method, seed)
+    def measure(seed: int, method: str, task: str, **others: Any) -> Any:
+        return train(folder, named[task], method, seed, **others)
 
-    jobs = results.grid(seed=seeds, method=methods, task=named)
+    jobs = results.grid(seed=seeds, **axes, method=methods, task=named)
     return results.run_study(name, measure, jobs, data=sorted(files), record=record)

@@ -64,6 +64,10 @@ class Task:
             return SquaredError()
         return BinaryCrossEntropy() if self.tags else CrossEntropy()
 
+    @property
+    def has_classes(self) -> bool:
+        return isinstance(self.label_loss, CrossEntropy)
+
     def load(self, folder: Path) -> Domains:
         """The source, a fifth of it that is held out, and the target, whose labels only score."""
         (xs, ys), (xt, yt) = (self._domain(folder, name) for name in (self.source, self.target))
