@@ -92,11 +92,11 @@ def by_formula(batch, own, memory):
     walked = recipe.stay * across.detach().numpy() + votes[near].sum(1)
     walked /= recipe.stay + recipe.neighbors
 
-    claimed, potential = votes.mean(0), memory.potential.numpy()
+    kernel = np.log(votes) / recipe.reg
+    claimed, potential = softmax(kernel, 1).mean(0), memory.potential.numpy()
     skew = entropy(claimed, shares) / np.log(len(shares)) ** 1.5
-    differ = 1 / (1 + (recipe.skew / skew) ** 2) / (1 + (gauges.misfit / recipe.misfit) ** 2)
-    held = 1 - (1 - recipe.least_held) * differ
-    sums = softmax(np.log(votes) + potential, 1).mean(0) + 1 / len(votes)
+    held = 1 - 1 / (1 + (recipe.skew / skew) ** 4) / (1 + (gauges.misfit / recipe.misfit) ** 4)
+    sums = softmax(kernel + potential, 1).mean(0) + 1 / len(votes)
     potential = held * recipe.firmness * (potential + np.log(shares / sums))
     plan = softmax(np.log(walked) / recipe.reg + potential, 1)
     evening = (shares / sums) ** held
@@ -106,7 +106,8 @@ def by_formula(batch, own, memory):
     matched = (pairs * to_target).sum() + recipe.source_weight * to_source[range(64), labels].mean()
     random = pairs.sum(1) @ to_target @ pairs.sum(0)
     random += sum((x - centre).square().sum(1).mean() for x in (source, means[labels]))
-    mistakes = (plan * (1 - logits.softmax(1))).sum() / len(target)
+    chance = np.log(len(shares))
+    mistakes = (plan * chance * (1 - logits.softmax(1) ** (1 / chance))).sum() / len(target)
 
     fit = 1 - (own.argmax(1) != labels).double().mean() / (1 - shares @ shares)
     strength = (gauges.fit + (fit - gauges.fit) / recipe.lag) ** recipe.patience
@@ -115,7 +116,7 @@ def by_formula(batch, own, memory):
     misfit = (offset @ offset + (spread**0.5 - variance**0.5) ** 2) / variance
     share = (strength / 5).expm1() / (gauges.acted + strength / 5).expm1()
     strength = strength / (1 + (gauges.misfit + share * (misfit - gauges.misfit)) / recipe.far)
-    return strength * (matched / random + 0.3 * np.log(len(shares)) * mistakes)
+    return strength * (matched / random + 0.45 * mistakes)
 
 
 @pytest.mark.parametrize(("present", "squeeze"), [(10, 1), (7, 1), (3, 1), (3, 0.4)])

@@ -203,9 +203,9 @@ class AlignmentLoss(nn.Module):
 
     def _coupling(self, batch: Domains) -> Coupling:
         parts = batch, self.recipe, self.cost, self.solver
-        probabilities = batch.probabilities
-        if probabilities is not None:
-            return ByClass(*parts, probabilities, self._shares_like(probabilities))
+        if batch.task is not None and batch.classes is not None:
+            predicted = batch.task.log_probabilities(batch.predictions)
+            return ByClass(*parts, predicted, self._shares_like(predicted))
         if self.class_shares is not None:
             raise ValueError(
                 "class_shares needs a task with one class a row, and this one is "

@@ -19,7 +19,7 @@ _MOST_ROWS = 4096  # the memory grows with the classes, within a bound
 _CLASSMATES = 3  # remembered rows of its own class that a row needs for each neighbour it asks
 _LONG_RUN = 128  # memories' worth of rows behind the source's shares, which float32 can still count
 _GIVEN_FIRMNESS = 0.9  # short of 1, because the shares that people give are rough
-_STEEPNESS = 2  # of both tests: half of a threshold counts as a fifth, and twice it as four fifths
+_STEEPNESS = 4  # of both tests: half of a threshold counts as no, and twice it as yes
 #: A shift skews the predictions more where there are more classes to confuse: by this power of the
 #: log of their number.
 _SKEW_GROWTH = 1.5
@@ -30,7 +30,8 @@ _LEAST_BELIEF = 1e-12  # leaves each row a way to every class, in case its own i
 class ByClass(Coupling):
     """``shares`` are the target's, if known: a vector with sum 1, or "source"."""
 
-    probabilities: Tensor
+    #: The logs of the target's predicted probabilities, which carry the gradient.
+    predicted: Tensor
     shares: Tensor | str | None
 
     @property
@@ -39,7 +40,7 @@ class ByClass(Coupling):
 
     @property
     def classes(self) -> int:
-        return self.probabilities.shape[1]
+        return self.predicted.shape[1]
 
     @cached_property
     def members(self) -> Tensor:
@@ -55,15 +56,14 @@ class ByClass(Coupling):
         return min(self.recipe.neighbors, max(1, self.shapes()[0] // (_CLASSMATES * self.classes)))
 
     def weights(self) -> tuple[float, float, float]:
-        # With more classes, each has less of a row's probability, and so less of a gradient.
-        return 1 / math.log(2), self.recipe.source_weight, math.log(self.classes)
+        """With the constant factors that :meth:`scales` and :meth:`label_term` leave out."""
+        return 1 / math.log(2), self.recipe.source_weight, -math.log(self.classes)
 
     def first_guesses(self) -> Tensor:
-        return self.probabilities.detach()
+        return self.predicted.detach().exp()
 
     def guesses(self, view: View, target: Tensor, spread: Tensor) -> Tensor:
-        scores = self.task.log_probabilities(self.batch.predictions.detach())
-        scores.mul_(self.recipe.sharpness)
+        scores = self.predicted.detach() * self.recipe.sharpness
         scores.addcdiv_(view.nearness(target), spread + TINY, value=self.recipe.nearness)
         if self.cost is not None and len(target):
             classes = torch.arange(self.classes, device=target.device)
@@ -80,14 +80,15 @@ class ByClass(Coupling):
         return self.task.distributions(labels)
 
     def pair(self, view: View, walked: Tensor, potential: Tensor, misfit: Tensor) -> Pairing:
-        recipe, remembered = self.recipe, view.targets.votes[:, 1:]
-        kernel = _rows_of_one(walked.pow(1 / recipe.reg)).add_(_LEAST_BELIEF)
+        recipe, both = self.recipe, torch.cat([walked, view.targets.votes[:, 1:]])
+        both = _rows_of_one(both.pow_(1 / recipe.reg).add_(_LEAST_BELIEF))
+        kernel, remembered = both.tensor_split([len(walked)])
         claimed = remembered.T @ view.weights
         shares = self.shares + TINY if isinstance(self.shares, Tensor) else view.notes[:, 0]
         if self.solver is not None:
             costs = (-recipe.reg * k.clamp_min(_LEAST_BELIEF).log() for k in (kernel, remembered))
             plan = self._solved(next(costs), next(costs), view, shares)
-            return Pairing(plan, kernel, potential, claimed, torch.dist(plan.mean(0), shares, 1))
+            return Pairing(plan, potential, claimed, torch.dist(plan.mean(0), shares, 1))
 
         held: Any = 1.0 if self.shares is not None else self._held(claimed, shares, misfit)
         firmness = _GIVEN_FIRMNESS if self.shares is not None else held * recipe.firmness
@@ -101,10 +102,10 @@ class ByClass(Coupling):
         evening = (shares / sums).pow_(held)
         belief = torch.linalg.vecdot(plan, walked).div_(evening @ sums)
         plan.mul_(belief[:, None]).mul_(evening)
-        return Pairing(plan, kernel, potential, claimed, torch.dist(sums, shares, 1))
+        return Pairing(plan, potential, claimed, torch.dist(sums, shares, 1))
 
     def _held(self, claimed: Tensor, shares: Tensor, misfit: Tensor) -> Tensor:
-        """Up to 1: how far the target is taken to have the source's shares.
+        """From 0 to 1: how far the target is taken to have the source's shares.
 
         Predictions that are far from those shares have two explanations. If the target's features
         lie where the source's do, its shares are different. If they are displaced or squeezed,
@@ -116,11 +117,11 @@ class ByClass(Coupling):
         skewed = skew / (skew + usual**_STEEPNESS)
         scale = recipe.misfit**_STEEPNESS
         doubted = skewed.div_(misfit.pow(_STEEPNESS).add_(scale))
-        return torch.rsub(doubted, 1, alpha=(1 - recipe.least_held) * scale)
+        return torch.rsub(doubted, 1, alpha=scale)
 
     def label_term(self, view: View, plan: Tensor) -> Tensor:
-        """The chance of a mistake. Unlike its log, it lets go of a row that is paired wrongly."""
-        return plan.flatten() @ (1 - self.probabilities).flatten()
+        """Cross-entropy that levels off at chance's, and so lets go of a row paired wrongly."""
+        return plan.flatten() @ (self.predicted / math.log(self.classes)).expm1().flatten()
 
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:
         """Mistakes, so that it does not matter how sharp the user's loss makes the logits."""

@@ -23,7 +23,7 @@ _REG, _FIRMNESS = 0.15, 0.3
 #: The labels' share of the cost. A row that is paired by its own prediction learns nothing new.
 _OF_LABELS = 0.3
 #: Beside the terms for classes. Pairs of rows are less sure, and so are their labels above all.
-_FEATURE_WEIGHT, _LABEL_WEIGHT = 0.8, 0.1
+_FEATURE_WEIGHT, _LABEL_WEIGHT = 0.8, 1 / 15
 
 
 @dataclass
@@ -81,14 +81,14 @@ class ByRow(Coupling):
             own += self._extra_cost(view.anchors, None, self.batch.target.detach() - view.centre)
         if self.solver is not None:
             plan = self._solved(own, remembered, view, view.anchor_weights)
-            return Pairing(plan, walked, potential, shares, torch.dist(plan.mean(0), shares, 1))
+            return Pairing(plan, potential, shares, torch.dist(plan.mean(0), shares, 1))
         costs.div_(-_REG)
         # The anchors change at every step, so the potential stays at 0 and each step starts there.
         found, kernel, floor = potential, remembered.softmax(1), shares * _UNWANTED
         for _ in range(self.iterations):
             found, sums = streaming.advanced(kernel, view.weights, shares, found, _FIRMNESS, floor)
         plan = (own + found).softmax(1)
-        return Pairing(plan, walked, potential, shares, torch.dist(sums, shares, 1))
+        return Pairing(plan, potential, shares, torch.dist(sums, shares, 1))
 
     def label_term(self, view: View, plan: Tensor) -> Tensor:
         if (task := self.batch.task) is None:

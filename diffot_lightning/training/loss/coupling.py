@@ -57,8 +57,6 @@ class Pairing:
 
     #: Each target row's mass on each anchor, (m, anchors). A row that is not doubted has about 1.
     plan: Tensor
-    #: What each target row will tell the rows that ask it.
-    told: Tensor
     potential: Tensor
     #: Each anchor's share of the remembered rows, going by their predictions alone.
     claimed: Tensor

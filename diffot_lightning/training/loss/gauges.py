@@ -39,9 +39,10 @@ class Gauges(NamedTuple):
         """
         # The first batch that has a source row sets the averages, and one with none is ignored.
         present, rows = counts.source_rows.sign(), counts.source_rows.clamp_min(TINY)
-        started, first = self.started.maximum(present), present - self.started
-        rate = first.maximum(present / recipe.lag)
-        spread = self.spread.lerp(counts.source_norms / rows, first.maximum(present * _SPREAD_RATE))
+        started = self.started.maximum(present)
+        first = started - self.started
+        rate = first.lerp(present, 1 / recipe.lag)
+        spread = self.spread.lerp(counts.source_norms / rows, first.lerp(present, _SPREAD_RATE))
         if chance is None:
             fit, strength = self.fit, started * recipe.blind
         else:

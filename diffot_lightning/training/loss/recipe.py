@@ -12,7 +12,7 @@ class Recipe:
     rows_a_class: int = 64
     #: The step across: the weights of the classifier's log-probabilities, and of the squared
     #: distances to the classes' means, over the source's variance.
-    sharpness: float = 2.0
+    sharpness: float = 1.5
     nearness: float = 1.0
     #: How many remembered rows a new one asks, and how many of them it counts as itself.
     neighbors: int = 5
@@ -23,11 +23,9 @@ class Recipe:
     firmness: float = 0.55
     #: The divergence from the source's shares past which the target's predictions say that its
     #: shares are different, in a unit that grows with the number of classes.
-    skew: float = 0.076
+    skew: float = 0.09
     #: The distance between the domains, over the target's spread, past which they are not believed.
-    misfit: float = 0.4
-    #: How far the plan is held to the source's shares even when the target's seem different.
-    least_held: float = 0.25
+    misfit: float = 0.3
     #: The distance between the domains, in the same unit, that halves the loss's strength.
     far: float = 2.5
     #: Steps over which the source's fit is averaged, and its power in the loss's strength.

@@ -30,7 +30,7 @@ _INTAKE = 512
 #: How many remembered rows a labelled target row counts as, when it is a neighbour.
 _KNOWN_VOTES = 8.0
 #: These bring the two terms to the scale of `AlignmentLoss`'s default weights.
-_FEATURE_SCALE, _LABEL_SCALE = 0.125, 0.6
+_FEATURE_SCALE, _LABEL_SCALE = 0.125, 0.9
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Relative:
         totals = coupling.label_term(view, pairing.plan), errors
         sums, counts = summed(rows, [*places, pairing.plan], view, *totals)
         pooled, spoilt, after = self._pooled(
-            [*sums, *counts], spoilt, coupling, memory, target, pairing.told
+            [*sums, *counts], spoilt, coupling, memory, target, guesses
         )
         sums, counts = Sums(*pooled[: len(sums)]), Counts(*pooled[len(sums) :])
 
@@ -109,8 +109,8 @@ class Relative:
         """The memory to pair by. A first one is made from this batch, in one more all-reduce."""
         batch, (rows, guess, anchors, notes) = coupling.batch, coupling.shapes()
         like, width = batch.source, batch.source.shape[1]
-        shapes = [(1 + rows, width), (1 + rows, 1 + guess), (anchors, width + 1 + notes)]
-        shapes += [(2,), (anchors,), (len(Gauges._fields),)]
+        rings = [(1 + rows, width), (1 + rows, 1 + guess), (anchors, width + 1 + notes)]
+        shapes: list[tuple[int, ...]] = [*rings, (2,), (anchors,), (len(Gauges._fields),)]
         if isinstance(recent, Memory) and recent.shapes == shapes:
             return recent.to(like)
 
@@ -149,10 +149,10 @@ class Relative:
         coupling: Coupling,
         memory: Memory,
         target: Tensor,
-        told: Tensor,
+        guesses: Tensor,
     ) -> tuple[list[Tensor], Tensor, Memory]:
         """The sums of all ranks, whether any was spoilt, and if none the memory with their rows."""
-        arrivals = torch.cat([target[:_INTAKE], as_votes(told[:_INTAKE])], 1)
+        arrivals = torch.cat([target[:_INTAKE], as_votes(guesses[:_INTAKE])], 1)
         parts = [*((part, None) for part in sums), coupling.contribution(), (arrivals, _INTAKE)]
         (*pooled, new, arrivals), spoilt = self.pool.join(parts, spoilt)
         target, votes = arrivals.masked_fill_(spoilt, 0).tensor_split([target.shape[1]], 1)

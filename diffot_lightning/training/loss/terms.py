@@ -67,8 +67,8 @@ def distance_ratio(sums: Sums, counts: Counts, centre: Tensor, source_weight: fl
     """
     each = counts.masses.clamp_min(1e-6).reciprocal_()
     floor = (centre @ centre).mul_(_ROUNDING).add_(TINY)
-    random = sums.norms @ each
-    random = random.sub((sums.target @ counts.partners) * each[1].square(), alpha=2)
+    across = sums.target @ counts.partners
+    random = torch.addcmul(sums.norms @ each, across, each[1].square(), value=-2)
     weights = each.clone()
     weights[0].mul_(source_weight)
     return (sums.distances @ weights + floor) / (random + floor)

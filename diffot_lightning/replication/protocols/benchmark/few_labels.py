@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from diffot_lightning.replication.datasets.benchmark import Domain
 from diffot_lightning.replication.protocols.benchmark import loop, ours
-from diffot_lightning.replication.protocols.benchmark.tasks import Task
+from diffot_lightning.replication.protocols.benchmark.tasks import WIDTH, Task
 
 ADDED, ADDED_AND_ADAPTED = "added to the source", "added, with the callback"
 MINIMAX, OURS = "minimax entropy", "labelled_target"
@@ -43,7 +43,7 @@ class MinimaxEntropy(loop.Method):
 
     def prepare(self, network: nn.Sequential) -> None:
         if self.task.has_classes:
-            network[1] = _CosineHead(*network[1].get_parameter("weight").shape[::-1], bias=False)
+            network[1] = _CosineHead(WIDTH, len(network.get_parameter("1.weight")), bias=False)
             self.heads = [network[1]]
 
     def labelled(self, rows: Domain) -> Domain:

@@ -93,7 +93,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no distances in the step across": {"nearness": 0},
     "not slowed by a large shift": {"far": _NEVER},
     "always held to the source's shares": {"skew": _NEVER},
-    "never held to them": {"skew": 1 / _NEVER, "misfit": _NEVER, "least_held": 0},
+    "never held to them": {"skew": 1 / _NEVER, "misfit": _NEVER},
     "feature term alone": {"label_weight": 0},
     "label term alone": {"feature_weight": 0},
     "no labels, as with features=": {"method": _WithoutLabels},
