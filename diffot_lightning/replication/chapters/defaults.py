@@ -1,6 +1,7 @@
 """The chapter on the default loss: its runs on the benchmark, and their tables."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 from diffot_lightning.replication import results
+from diffot_lightning.replication.datasets.digits import digit_files
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
+from diffot_lightning.replication.protocols import digits
 from diffot_lightning.replication.protocols.benchmark import ours, study
 from diffot_lightning.replication.protocols.benchmark.ours import (
     ABLATIONS,
@@ -31,6 +34,7 @@ PARTS = ("default", "peers", "ablations", "constants")
 #: A task counts as harmed if its score is this many points below source only.
 HARM = 3
 _DRAWS = 8  # of the constants, for each task
+_DIGITS = "usps-mnist"
 
 
 def _through_the_callback(folder: Path, task: Task, method: str, seed: int) -> dict[str, Any]:
@@ -76,6 +80,20 @@ def run(
         name = f"defaults/{'stand-in' if quick else part}"
         tables.append(study.run(name, train, data_folder(data), *jobs, record))
     return pd.concat(tables, ignore_index=True)
+
+
+def run_digits(data: str | Path = "", seeds: int = 1, record: bool = False) -> pd.DataFrame:
+    """The paper's USPS→MNIST recipe with the default loss, on the small network, half as long."""
+    folder, schedule = data_folder(data), digits.Schedule("small", source_epochs=10, epochs=50)
+    files = [path for split in digits.splits_of(_DIGITS) for path in digit_files(folder, *split)]
+    return results.run_study(
+        "defaults/digits",
+        lambda seed: digits.train(folder, _DIGITS, schedule, DEFAULT, seed),
+        results.grid(seed=range(seeds)),
+        settings=asdict(schedule),
+        data=files,
+        record=record,
+    )
 
 
 def _split(names: str | Sequence[str]) -> Sequence[str]:
