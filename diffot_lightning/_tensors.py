@@ -24,6 +24,11 @@ def as_float(values: Any, name: str) -> Tensor:
     return at_least_float32(values.detach())
 
 
+def known_true(flag: Tensor) -> bool:
+    """Whether ``flag`` is true and on the CPU, where reading it is free and may spare some work."""
+    return flag.is_cpu and bool(flag)
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Upcast half precision and integers, and leave float64 alone."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from diffot_lightning import _torch
+from diffot_lightning._tensors import known_true
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -28,14 +29,14 @@ class Guard:
 
     def end_batch(self, finite: Tensor | None, stepped: bool) -> None:
         """Put the statistics back unless the batch was ``finite``."""
-        if self._before is not None and finite is not None and not _known_true(finite):
+        if self._before is not None and finite is not None and not known_true(finite):
             kept = torch.cat(self._statistics).where(finite, self._before)
             _torch.copy_each(self._statistics, list(kept.split(list(map(len, self._statistics)))))
         self._before, self._finite = None, None if stepped else self._finite
 
     def protect_weights(self, module: nn.Module) -> None:
         """Zero the gradients if a non-finite row reached them, through batch norm or all-reduce."""
-        if self._finite is None or _known_true(self._finite):
+        if self._finite is None or known_true(self._finite):
             return
         gradients = (p.grad for p in module.parameters() if p.grad is not None)
         local = (g.to_local() if hasattr(g, "to_local") else g for g in gradients)
@@ -47,8 +48,3 @@ class Guard:
         for size in {value.element_size() for value in values}:
             bits = [value.view(_INTEGERS[size]) for value in values if value.element_size() == size]
             _torch.multiply_each(bits, keep.to(_INTEGERS[size]))
-
-
-def _known_true(flag: Tensor) -> bool:
-    """Reading a flag on the CPU is free, and spares the work."""
-    return flag.is_cpu and bool(flag)

@@ -62,7 +62,7 @@ class Domains:
         return type(self)(*rows, classes, self.task)
 
 
-def unsound(tensors: list[Tensor]) -> Tensor:
-    """Whether any entry is not finite, or is so large that a squared distance would not be."""
+def all_finite(tensors: list[Tensor]) -> Tensor:
+    """Whether every entry is finite, and so small that a squared distance is too."""
     norms = torch.stack([torch.linalg.vector_norm(tensor.detach()) for tensor in tensors])
-    return ~(norms @ norms < torch.inf)
+    return norms @ norms < torch.inf

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from diffot_lightning.training.loss.domains import unsound
+from diffot_lightning.training.loss.domains import all_finite
 
 #: A published plan spans at most this many rows a side by default. Larger jobs split into groups.
 MAX_PLAN_ROWS = 4096
@@ -102,7 +102,7 @@ def _check_widths(widths: Tensor) -> None:
 
 def gather(tensors: Sequence[Tensor], group: Any) -> Gathered:
     """Join matrices of one dtype across ``group``, as :class:`AlignmentLoss` defines it."""
-    finite = ~unsound(list(tensors))
+    finite = all_finite(list(tensors))
     if not spans_ranks(group):
         return Gathered(list(tensors), 1, bool(finite))
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffot_lightning._tensors import full_precision
+from diffot_lightning._tensors import full_precision, known_true
 from diffot_lightning.geometry.recall import Voters, as_votes, walked
 from diffot_lightning.solvers import Plan
 from diffot_lightning.training.loss.coupling import TINY, Coupling, View
-from diffot_lightning.training.loss.domains import Domains, unsound
+from diffot_lightning.training.loss.domains import Domains, all_finite
 from diffot_lightning.training.loss.gather import Pool
 from diffot_lightning.training.loss.gauges import Gauges
 from diffot_lightning.training.loss.memory import Memory, Recent, seats
@@ -46,7 +46,10 @@ class Inputs:
         batch, predictions, known = self.batch, self.predictions, self.known
         others = [] if predictions is None else [predictions]
         others += [] if known is None else [known.source, known.labels]
-        spoilt = unsound([*batch.matrices, *others])
+        finite = all_finite([*batch.matrices, *others])
+        if known_true(finite):
+            return self, ~finite
+        spoilt = ~finite
         batch = batch.holding(*(matrix.masked_fill(spoilt, 0) for matrix in batch.matrices))
         if known is not None:
             source, labels = (t.masked_fill(spoilt, 0) for t in (known.source, known.labels))
