@@ -9,7 +9,7 @@ from torch import Tensor
 from diffot_lightning._kernels import inner_products
 from diffot_lightning.geometry import Cost
 from diffot_lightning.solvers import Plan, Solver
-from diffot_lightning.training.loss.domains import Domains, unsound
+from diffot_lightning.training.loss.domains import Domains, all_finite
 from diffot_lightning.training.loss.gather import gather, spans_ranks
 from diffot_lightning.training.loss.outcome import METRICS, Alignment
 
@@ -50,7 +50,7 @@ class Objective:
         """
         if not (len(domains.source) and len(domains.target)):
             return None
-        spoilt = unsound(domains.matrices)
+        spoilt = ~all_finite(domains.matrices)
         if domains.labelled is not None:
             spoilt = spoilt | ~domains.labelled.all()
         sound = domains.holding(*(t.detach().masked_fill(spoilt, 0) for t in domains.matrices))
