@@ -10,7 +10,8 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,11 @@ def recorded_settings(name: str) -> dict[str, Any]:
     return _read(name)["settings"]
 
 
+def machines(name: str) -> list[str]:
+    """The hardware that a recorded study ran on."""
+    return sorted({origin["hardware"] for origin in _read(name)["origins"].values()})
+
+
 def describe(name: str) -> str:
     """One Markdown sentence on where a recorded study came from."""
     study = _read(name)
@@ -112,12 +118,11 @@ def describe(name: str) -> str:
         return f"`results/{name}.json` has not been recorded."
     origins = study["origins"].values()
     commits = ", ".join(sorted({f"`{origin['commit'][:7]}`" for origin in origins}))
-    machines = "; ".join(sorted({origin["hardware"] for origin in origins}))
     seconds = sum(run["seconds"] for run in study["runs"])
     took = f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{seconds:.1f} seconds"
     return (
         f"From `results/{name}.json`: {len(study['runs'])} run{'s' * (len(study['runs']) > 1)}, "
-        f"{took} of wall time, at commit {commits}, on {machines}."
+        f"{took} of wall time, at commit {commits}, on {'; '.join(machines(name))}."
     )
 
 
@@ -159,12 +164,18 @@ def _record(name: str, settings: Row, run: Row, origin: Row) -> None:
     _write(_path(name), head.removesuffix("\n}") + f',\n "runs": [\n  {lines}\n ]\n}}\n')
 
 
-def _write(path: Path, text: str) -> None:
-    """Write by renaming, so that an interruption never leaves half a file."""
+@contextmanager
+def written(path: Path) -> Iterator[Path]:
+    """A path to write to, which then becomes ``path``. An interruption never leaves half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
+    yield partial
     partial.replace(path)
+
+
+def _write(path: Path, text: str) -> None:
+    with written(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def _table(runs: Iterable[Row]) -> pd.DataFrame:

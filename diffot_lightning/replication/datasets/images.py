@@ -1,6 +1,5 @@
 """What the ResNet-50 protocols train on: augmented images, cached features, or a simulation."""
 
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -90,10 +89,8 @@ def frozen_features(
             loader = DataLoader(Images(paths, None, "centre", crop), 32, num_workers=workers)
             with torch.no_grad():
                 rows: list[Tensor] = [model(batch) for batch in tqdm(loader, domain, delay=2)]
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            partial = cached.with_suffix(".partial.npy")
-            np.save(partial, torch.cat(rows).numpy())
-            partial.replace(cached)
+            with results.written(cached) as partial, partial.open("wb") as file:
+                np.save(file, torch.cat(rows).numpy())
         features[domain] = np.load(cached)
     return Domains(domains.classes, features, domains.labels)
 
@@ -102,9 +99,8 @@ def unpacked(archive: Path) -> Path:
     """The folder of domains in a zip file, which is unpacked once, under ``runs/images``."""
     folder = results.output_folder() / "runs" / "images" / provenance.digest(archive)[:12]
     if not folder.exists():
-        partial = folder.with_suffix(f".{os.getpid()}.partial")
-        shutil.unpack_archive(archive, partial, "zip")
-        partial.replace(folder)
+        with results.written(folder) as partial:
+            shutil.unpack_archive(archive, partial, "zip")
     inner = [entry for entry in visible(folder) if entry.is_dir()]
     return inner[0] if len(inner) == 1 else folder
 

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,11 +36,19 @@ def fit_quietly(
     model: LightningModule, loaders: Sequence[Any], callbacks: Sequence[Callback], **options: Any
 ) -> None:
     """Fit on one device, with a training loader and perhaps a validation loader."""
-    options.setdefault("accelerator", "cpu")
-    with without_advice(), warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):
+        _fit(model, loaders, callbacks, {"accelerator": "cpu", "devices": 1} | options)
+
+
+def _fit(
+    model: LightningModule,
+    loaders: Sequence[Any],
+    callbacks: Sequence[Callback],
+    options: Mapping[str, Any],
+) -> Trainer:
+    with without_advice():
         trainer = Trainer(
             callbacks=list(callbacks),
-            devices=1,
             max_epochs=-1,
             num_sanity_val_steps=0,
             logger=False,
@@ -50,6 +58,7 @@ def fit_quietly(
             **options,
         )
         trainer.fit(model, *loaders)
+    return trainer
 
 
 @dataclass(frozen=True)
@@ -107,23 +116,16 @@ class Machine:
         self, model: LightningModule, source: DataLoader, steps: int, callbacks: Sequence[Callback]
     ) -> None:
         """Train with a new optimiser, and leave the model on this process's device."""
-        with without_advice():
-            trainer = Trainer(
-                accelerator=self.accelerator,
-                devices=self.devices,
-                strategy="ddp" if self.devices > 1 else "auto",
-                # Batch norm then sees the global batch too. PyTorch offers this only on GPUs.
-                sync_batchnorm=self.devices > 1 and self._on_cuda,
-                precision=self.precision,
-                max_epochs=-1,
-                max_steps=steps,
-                callbacks=[*callbacks, _Progress()],
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
-            )
-            trainer.fit(model, source)
+        options = {
+            "accelerator": self.accelerator,
+            "devices": self.devices,
+            "strategy": "ddp" if self.devices > 1 else "auto",
+            # Batch norm then sees the global batch too. PyTorch offers this only on GPUs.
+            "sync_batchnorm": self.devices > 1 and self._on_cuda,
+            "precision": self.precision,
+            "max_steps": steps,
+        }
+        trainer = _fit(model, [source], [*callbacks, _Progress()], options)
         model.to(trainer.strategy.root_device)
 
     def launch(self, function: Callable[..., Any], *arguments: Any) -> Any:
