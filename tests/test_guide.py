@@ -1,9 +1,10 @@
 """The guide's examples run.
 
 A page's ``python`` blocks run in order as one script, with any ``<!-- setup ... -->`` comments
-among them. Its ``py`` blocks need GPUs or the reader's own files, and are only compiled.
+among them. Its ``py`` blocks need GPUs or the reader's own files, and are only parsed.
 """
 
+import ast
 import os
 import re
 import runpy
@@ -39,7 +40,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             runpy.run_path(str(script), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "book/intro.md"], ids=lambda page: page.stem)
-def test_the_other_examples_compile(page):
-    for block in re.findall(r"^```py\n(.*?)^```$", page.read_text("utf-8"), FLAGS):
-        compile(block, page.name, "exec")
+PY_BLOCK = re.compile(r"^```py\n(.*?)^```$", FLAGS)
+OTHER_EXAMPLES = {
+    f"{page.stem}-{number}": block
+    for page in [*PAGES, ROOT / "book/intro.md", ROOT / "README.md"]
+    for number, block in enumerate(PY_BLOCK.findall(page.read_text("utf-8")))
+}
+
+
+@pytest.mark.parametrize("name", OTHER_EXAMPLES)
+def test_the_other_examples_parse(name):
+    assert ast.parse(OTHER_EXAMPLES[name], name).body

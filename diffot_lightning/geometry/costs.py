@@ -207,6 +207,15 @@ def diffusion_cost(
     array or tensor, shape (n, m)
         The cost: a tensor on the device of ``Xs`` if that is a tensor, and NumPy otherwise.
         It carries no gradient.
+
+    Examples
+    --------
+    Two classes on a line, and a target that has moved along it:
+
+    >>> Xs, Xt = [[0.0], [1.0], [8.0], [9.0]], [[2.0], [3.0], [10.0], [11.0]]
+    >>> cost = diffusion_cost(Xs, ["a", "a", "b", "b"], Xt, neighbors=1)
+    >>> bool(cost[:2, :2].max() < cost[:2, 2:].min())
+    True
     """
     cost = DiffusionCost(eps, neighbors, within, across, stochastic)
     xs, xt = _points(Xs, "Xs"), _points(Xt, "Xt")

@@ -28,6 +28,11 @@ class Exact(Solver):
     ----------
     max_iter
         The most pivots that the network simplex may take.
+
+    Examples
+    --------
+    >>> Exact()(torch.tensor([[3.0, 1.0], [1.0, 3.0]])).matrix.tolist()
+    [[0.0, 0.5], [0.5, 0.0]]
     """
 
     max_iter: int = _MAX_PIVOTS
@@ -100,6 +105,14 @@ class Unbalanced(_Entropic):
         The weight of the two penalties, τ. The larger it is, the nearer to balanced.
     tol, max_iter
         As in :class:`Sinkhorn`.
+
+    Examples
+    --------
+    The second row has no cheap partner, so it keeps most of its mass:
+
+    >>> plan = Unbalanced(reg=0.1, tau=1)(torch.tensor([[0.0, 0.0], [9.0, 9.0]]))
+    >>> plan.converged, bool(plan.matrix[1].sum() < 0.01 * plan.mass)
+    (True, True)
     """
 
     reg: float
