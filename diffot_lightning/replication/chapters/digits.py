@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from diffot_lightning.replication import results
 from diffot_lightning.replication.claims import BaseClaim, Claim, mean_and_sd, per_seed
-from diffot_lightning.replication.datasets.digits import digit_files, download_digits
+from diffot_lightning.replication.datasets.digits import FILES, digit_files, download_digits
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, one_of
 from diffot_lightning.replication.protocols.digits import (
     CURVE_IMAGES,
@@ -168,7 +168,7 @@ def plot_curves(runs: pd.DataFrame) -> Figure:
             errors = 100 - np.mean(own[own["method"] == method]["curve"].tolist(), axis=0)
             progress = np.linspace(0, 100, len(errors))
             [lines[METHODS[method]]] = axis.plot(progress, errors, ".-", color=COLOURS[method])
-        axis.set(title=TASKS.get(task, "Stand-in data"), xlabel="Adaptation (% of its steps)")
+        axis.set(title=TITLES.get(task, "Stand-in data"), xlabel="Adaptation (% of its steps)")
         axis.set_yscale("log")
         axis.set_yticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
         axis.minorticks_off()
@@ -188,11 +188,14 @@ def claims() -> list[BaseClaim]:
         flat = settings | settings.get("machine", {})
         deviations = departures(flat, paper | {"settings": {}, "precision": "32-true"}, ours)
         on_gpu = task == "svhn-mnist" or "paper" in study(task)
+        precision = f"-p precision {flat['precision']} " if settings else ""
         command = (
             f"papermill notebooks/digits.ipynb out.ipynb -p profile {'paper' if on_gpu else 'cpu'} "
             f"-p tasks {task} -p methods source-only,jumbot,diffusion,euclidean-control "
-            "-p download True -p record True"
+            f"{precision}-p download True -p record True"
         )
+        source_file = FILES[task.split("-")[0]]["train"][0]
+        needs = f"`{source_file}`, which the command downloads" + ", and a GPU" * on_gpu
         for method, name in (("jumbot", "JUMBOT"), ("euclidean-control", "the Euclidean control")):
             baseline = per_seed(runs, method=method)
             if method == "jumbot" or baseline:
@@ -206,7 +209,7 @@ def claims() -> list[BaseClaim]:
                         published_baseline=TABLE_1A["JUMBOT"][index][0],
                         ours_baseline=baseline,
                         deviations=deviations,
-                        needs="the full SVHN files, and a GPU" if on_gpu else "only CPU time",
+                        needs=needs,
                         command=command,
                     )
                 )

@@ -74,7 +74,7 @@ def claims() -> list[BaseClaim]:
     runs = complete(results.recorded(OFFICIAL), len(TASKS))
     ours = per_seed(runs, method="diffusion")
     deviations = deep_report.deviations(OFFICIAL, ours)
-    needs = f"the Office-Home images, in {image_study.FOLDERS['office-home']}, and a GPU"
+    needs = f"the images in `{image_study.FOLDERS['office-home']}/`, and a GPU"
     command = "papermill notebooks/office_home.ipynb out.ipynb -p profile paper -p record True"
     wins = None
     if {"diffusion", "jumbot", "m-pot"} <= set(methods_in(runs)):

@@ -110,6 +110,7 @@ def claims() -> list[BaseClaim]:
     runs, knife = results.recorded(OFFICIAL), CLASSES.index("knife")
     if not runs.empty:
         runs["knife"] = runs["per_class"].str[knife]
+    folder = image_study.FOLDERS["visda"]
     overall = {name: mean for name, (mean, _) in TABLE_1B.items()}
     knives = {name: float(np.mean(rows, axis=0)[knife]) for name, rows in TABLE_8.items()}
     return [
@@ -122,7 +123,7 @@ def claims() -> list[BaseClaim]:
             published_baseline=paper["m-POT"],
             ours_baseline=per_seed(runs, column, method="m-pot"),
             deviations=deep_report.deviations(OFFICIAL, ours),
-            needs=f"the VisDA-2017 images, in {image_study.FOLDERS['visda']}, and a GPU",
+            needs=f"the images in `{folder}/train/` and `{folder}/validation/`, and a GPU",
             command="papermill notebooks/visda.ipynb out.ipynb -p profile paper -p record True",
         )
         for source, statement, column, paper in (

@@ -44,6 +44,13 @@ def tally(claims: Sequence[BaseClaim]) -> str:
     return f"Of {len(claims)} rows: {', '.join(parts)}."
 
 
+def summary(chapter: str) -> str:
+    """One sentence on a chapter's rows, for the top of that chapter."""
+    counts = Counter(claim.verdict for claim in claims_of(chapter))
+    parts = [f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict]]
+    return f"This chapter's rows in the [scorecard](scorecard.ipynb): {', '.join(parts)}."
+
+
 def table(claims: Sequence[BaseClaim]) -> str:
     """A row for each claim. Notes below it give the deviations, and what would fill each gap."""
     notes: list[str] = []

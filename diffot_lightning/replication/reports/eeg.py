@@ -20,9 +20,9 @@ _RECONSTRUCTED = (
 )
 _SIZES = {"mi1": 7, "mi2": 9, "mi2-four-class": 9}
 _NEEDS = {
-    "mi1": "the calibration files of BCI Competition IV, data set 1",
-    "mi2": "BCI IV 2a",
-    "mi2-four-class": "both raw sessions of BCI IV 2a, for all nine subjects",
+    "mi1": "`eeg/bci4_1/BCICIV_calib_ds1a.mat` to `g`, from BCI Competition IV",
+    "mi2": "`eeg/bci4_2a/A01T.mat` to `A09T.mat`, which the command downloads",
+    "mi2-four-class": "`eeg/bci4_2a/A01T.mat` to `A09E.mat`, which the command downloads",
 }
 
 

@@ -1,10 +1,11 @@
-"""Figures 1, 3 and 4: the plans on two moons, and the steps that the two costs suggest."""
+"""Two moons in pictures: the errors, the plans, and the steps that the two costs suggest."""
 
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import ot
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import softmax
@@ -22,6 +23,20 @@ def _draw_moons(ax: Axes, source: np.ndarray, y: np.ndarray, target: np.ndarray)
     )
     ax.scatter(target[:, 0], target[:, 1], s=12, c=_COLORS[y], marker="s", label="target")
     ax.set(aspect="equal", xticks=[], yticks=[])
+
+
+def plot_errors(table: pd.DataFrame) -> Figure:
+    """Table 5 as curves: ours solid, and the paper's dotted."""
+    figure, ax = plt.subplots(figsize=(7.5, 3.8), layout="constrained")
+    table = table.drop("Mean")
+    for index, name in enumerate(table.columns.unique(0)):
+        ax.plot(table[name, "ours"], "o-", color=f"C{index}", markersize=4, label=name)
+        if "quoted" in table[name]:
+            ax.plot(table[name, "quoted"], ":", color=f"C{index}")
+    ax.plot([], ":", color="0.3", label="quoted")
+    ax.set(xlabel="Rotation", ylabel="Target error")
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return figure
 
 
 def plot_plans(seed: int, reg: float, eps: Any, angle: float = 40) -> Figure:
