@@ -7,6 +7,8 @@ only_build_toc_files: true
 execute:
   execute_notebooks: "off"
 
+bibtex_bibfiles: [references.bib]
+
 parse:
   myst_enable_extensions: [amsmath, colon_fence, deflist, dollarmath]
 
@@ -23,6 +25,7 @@ sphinx:
     autodoc_typehints: none
     autodoc_inherit_docstrings: false
     add_module_names: false
+    bibtex_reference_style: author_year
     default_role: literal
     myst_heading_anchors: 3
     napoleon_custom_sections: [[Attributes, params_style]]

@@ -38,3 +38,4 @@ parts:
   - caption: Reference
     chapters:
       - file: api
+      - file: bibliography

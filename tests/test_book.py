@@ -1,10 +1,12 @@
 import importlib.util
 import json
+import tomllib
 from pathlib import Path
 
 import nbformat
 import papermill
 import pytest
+import yaml
 from nbformat.v4 import new_code_cell, new_notebook
 from sphinx.errors import ExtensionError
 
@@ -32,7 +34,14 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_readme_shows_the_books_headline_figures(monkeypatch):
     monkeypatch.delenv("DIFFOT_OUTPUT", raising=False)
-    assert headlines.markdown() in (ROOT / "README.md").read_text("utf-8")
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert headlines.refreshed(readme) == readme, headlines.__doc__
+    assert headlines.refreshed(readme.replace("| No adaptation |", "| stale |")) == readme
+
+
+def test_the_citation_file_names_this_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_bytes())["version"] == project["version"]
 
 
 @pytest.fixture
@@ -41,7 +50,7 @@ def build(tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("extension", ROOT / "book/_ext/run_notebooks.py")
     extension = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
-    monkeypatch.delenv("DIFFOT_OUTPUT", raising=False)
+    monkeypatch.setenv("DIFFOT_OUTPUT", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for folder in ("notebooks", "results"):
         (tmp_path / folder).mkdir()

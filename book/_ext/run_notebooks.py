@@ -17,6 +17,8 @@ from nbclient.exceptions import DeadKernelError
 from sphinx.errors import ExtensionError
 from sphinx.util.logging import getLogger
 
+from diffot_lightning.replication.results import output_folder
+
 logger = getLogger(__name__)
 
 
@@ -30,7 +32,7 @@ def run_all(book):
     """Bring every chapter up to date."""
     profile = os.environ.get("DIFFOT_PROFILE", "quick")
     root = book.parent
-    results = Path(os.environ.get("DIFFOT_OUTPUT") or root) / "results"
+    results = output_folder() / "results"
     inputs = hashlib.sha256(f"{profile} {os.environ.get('DIFFOT_DATA')}".encode())
     for path in sorted([*(root / "diffot_lightning").rglob("*.py"), *results.rglob("*.json")]):
         inputs.update(path.name.encode() + path.read_bytes())
@@ -74,15 +76,23 @@ def run(book, profile, inputs, notebook):
     if any(cell.metadata.papermill.status != "completed" for cell in executed.cells):
         raise ExtensionError(f"{notebook.name} stopped early; its output is in {output}.")
 
-    for cell in executed.cells:
+    arrange(executed.cells, profile)
+    nbformat.write(executed, chapter)
+    stamp.write_text(digest)
+    logger.info("ran %s in %.0f s", notebook.name, time.perf_counter() - start)
+
+
+def arrange(cells, profile):
+    """Fold the parameters away, under the heading "This run" if the chapter has one."""
+    for cell in list(cells):
+        if "injected-parameters" in cell.metadata.tags:
+            cell.metadata.tags.append("remove-cell")
         if "parameters" in cell.metadata.tags:
             cell.metadata.tags.append("hide-input")
             cell.metadata.mystnb = {
                 "code_prompt_show": f"Show the parameters (built with the {profile} profile)",
                 "code_prompt_hide": "Hide the parameters",
             }
-        if "injected-parameters" in cell.metadata.tags:
-            cell.metadata.tags.append("remove-cell")
-    nbformat.write(executed, chapter)
-    stamp.write_text(digest)
-    logger.info("ran %s in %.0f s", notebook.name, time.perf_counter() - start)
+            if heading := next((other for other in cells if "## This run" in other.source), None):
+                cells.remove(cell)
+                cells.insert(cells.index(heading) + 1, cell)

@@ -1,74 +1,126 @@
-"""The headline figures, as Markdown. The book shows them, and a test holds the README to them.
+"""The README's figures, written from ``results/``. A test holds the README to them.
 
-``python -m diffot_lightning.replication.publish.headlines`` prints them, to paste after recording.
+After recording, run ``python -m diffot_lightning.replication.publish.headlines README.md``.
 """
 
-from collections.abc import Iterator
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pandas as pd
 
 from diffot_lightning.replication import results
 from diffot_lightning.replication.chapters import defaults, digits, speed
 from diffot_lightning.replication.claims import mean_and_sd, per_seed
+from diffot_lightning.replication.protocols import speed_step
 from diffot_lightning.replication.protocols.benchmark.ours import DEFAULT
 from diffot_lightning.replication.protocols.benchmark.peers import SOURCE_ONLY
-from diffot_lightning.replication.protocols.benchmark.tasks import DESIGN, HALVES, SET_ASIDE
-from diffot_lightning.replication.reports import eeg as eeg_report
+from diffot_lightning.replication.protocols.benchmark.tasks import DESIGN, HALVES
 
-Row = tuple[str, str, str, str]
+#: The best-known task of each of the best-known data sets, picked by name and not by score.
+KNOWN_TASKS = {
+    "digits: usps→mnist": "Digits, USPS→MNIST at 16 px",
+    "office: amazon→webcam": "Office-31, Amazon→webcam, frozen ResNet-50",
+    "words: books→kitchen": "Amazon reviews, books→kitchen, as words",
+    "pacs: photo→sketch": "PACS, photo→sketch, frozen ResNet-18",
+    "faces: PIE05→PIE07": "CMU-PIE faces (a JPEG copy), pose 05→07",
+}
+_BATCH_SIZES = (64, 500)
+_LINE = 105  # characters, as in the rest of the README
+_BLOCK = re.compile(r"(?<=<!-- headlines -->\n).*(?=<!-- /headlines -->)", re.DOTALL)
 
 
 def markdown() -> str:
-    """A table of accuracies, and a sentence on speed."""
-    head = [("Target accuracy (%)", "No adaptation", "Ours", "Paper (quoted)"), ("---",) * 4]
-    rows = [*head, *_defaults(), *_digits(), *_eeg()]
-    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", _speed()])
+    """Accuracies with no settings, the paper's own figure, and the cost of a step."""
+    scores = _scores()
+    paragraphs = (_harm(scores), _paper(), _cost())
+    wrapped = (textwrap.fill(text, _LINE, break_on_hyphens=False) for text in paragraphs)
+    return "\n\n".join([_table(scores), *wrapped])
+
+
+def refreshed(readme: str) -> str:
+    """The README's text, with today's figures between its two marks."""
+    text, found = _BLOCK.subn(lambda _: f"{markdown()}\n", readme)
+    if not found:
+        raise ValueError("Mark the figures' place with <!-- headlines --> and <!-- /headlines -->.")
+    return text
+
+
+def _scores() -> pd.DataFrame:
+    """Each task's score by method, over the seeds that all the methods have run."""
+    runs = defaults.recorded()
+    # Earlier forms of our default are no peers.
+    runs = runs[(runs.method == DEFAULT) | ~runs.method.str.startswith(DEFAULT)]
+    groups = runs.pivot_table("score", ["task", "seed"], "method").dropna().groupby("task")
+    table = groups.mean()
+    table.attrs["seeds"] = int(groups.size().min())
+    return table
+
+
+def _table(scores: pd.DataFrame) -> str:
+    guided = {task.name for task in HALVES[DESIGN]}
+    lines = ["| Target accuracy (%) | No adaptation | Ours, no settings | Best peer |"]
+    lines.append("|---|---|---|---|")
+    for task, title in KNOWN_TASKS.items():
+        row = scores.loc[task]
+        peer = row.drop([DEFAULT, SOURCE_ONLY]).idxmax()
+        name = title + " †" * (task in guided)
+        lines.append(
+            f"| {name} | {row[SOURCE_ONLY]:.1f} | {row[DEFAULT]:.1f} | {row[peer]:.1f} ({peer}) |"
+        )
+    return "\n".join(lines)
+
+
+def _harm(scores: pd.DataFrame) -> str:
+    gains = scores.drop(columns=SOURCE_ONLY).sub(scores[SOURCE_ONLY], axis=0)
+    ours, means = gains.pop(DEFAULT), gains.mean()
+    return (
+        f"These are small networks on a CPU, scored at their last step, with "
+        f"{_seeds(scores.attrs['seeds'])}; † marks data whose target labels guided our design. The "
+        f"peers ({', '.join(gains)}) each have one untuned setting. Over all {len(ours)} tasks of "
+        f"our benchmark, ours gains {ours.mean():.1f} points and the best single peer, "
+        f"{means.idxmax()}, {means.max():.1f}. Ours loses more than {defaults.HARM} points on "
+        f"{(ours < -defaults.HARM).sum()} of them, and {-ours.min():.0f} on the worst."
+    )
+
+
+def _paper() -> str:
+    task = "usps-mnist"
+    runs, settings = (
+        read(digits.study(task)) for read in (results.recorded, results.recorded_settings)
+    )
+    ours, plain = (per_seed(runs, method=name) for name in ("diffusion", "euclidean-control"))
+    quoted = "{:.2f} ± {:.2f}".format(*digits.TABLE_1A["Diffusion"][list(digits.TASKS).index(task)])
+    network = "its network" if "large" in settings["network"] else "a smaller network than its own"
+    return (
+        f"**The paper's settings**, on all of USPS→MNIST with {network}, reach {mean_and_sd(ours)} "
+        f"over {_seeds(len(ours))}; the paper reports {quoted}. With the plain Euclidean cost in "
+        f"place of the diffusion cost, they reach {mean_and_sd(plain)}."
+    )
+
+
+def _cost() -> str:
+    name, sizes = speed.study("step"), " and ".join(map(str, _BATCH_SIZES))
+    plain = results.recorded(name).query("width == 128 and threads == 1")
+    times = plain.set_index(["contender", "rows"]).ms
+    ours, peer = (
+        " and ".join(f"{times[contender, rows]:.1f}" for rows in _BATCH_SIZES)
+        for contender in (speed_step.DEFAULT, speed_step.JUMBOT)
+    )
+    processors = {machine.split(",")[0] for machine in results.machines(name)}
+    return (
+        f"**A step costs** the target batch's pass through your network, which about doubles its "
+        f"work and its activation memory, and then the loss. With its backward pass, at batches of "
+        f"{sizes} and 128 features, the loss takes {ours} ms on one thread of an "
+        f"{' or '.join(sorted(processors))}. JUMBOT on POT takes {peer} ms."
+    )
 
 
 def _seeds(count: int) -> str:
     return f"{count} seed{'s' * (count > 1)}"
 
 
-def _defaults() -> Iterator[Row]:
-    runs = defaults.recorded()
-    roles = {SET_ASIDE: "set aside from its design", DESIGN: "that guided its design"}
-    for half, words in roles.items():
-        table = defaults.summary(runs, half)
-        means, seeds = table["Mean score"], _seeds(int(table.Seeds[DEFAULT]))
-        best = means.drop(DEFAULT).idxmax()
-        title = f"No settings: {len(HALVES[half])} small tasks {words}, {seeds}"
-        ours = f"{means[DEFAULT]:.1f} (best peer: {best}, {means[best]:.1f})"
-        yield title, f"{means[SOURCE_ONLY]:.1f}", ours, "–"
-
-
-def _digits() -> Iterator[Row]:
-    runs = results.recorded(digits.study("usps-mnist"))
-    alone = per_seed(runs, method="source-only")
-    unadapted = f"{mean_and_sd(alone)} ({_seeds(len(alone))})"
-    published = digits.TABLE_1A["Diffusion"][list(digits.TASKS).index("usps-mnist")]
-    for method, title, quoted in (
-        ("default", "No settings: USPS→MNIST", "–"),
-        ("diffusion", "The paper's settings: USPS→MNIST", "{:.2f} ± {:.2f}".format(*published)),
-        ("euclidean-control", "The same, with the Euclidean cost", "–"),
-    ):
-        if len(ours := per_seed(runs, method=method)):
-            yield f"{title}, {_seeds(len(ours))}", unadapted, mean_and_sd(ours), quoted
-
-
-def _eeg() -> Iterator[Row]:
-    table = eeg_report.table_3("cross-subject")["MI2"]
-    figures = table.ours["Source only"], *table.loc["Diffusion-OT"]
-    unadapted, ours, quoted = (f"{figure:.2f}" for figure in figures)
-    yield "The paper's settings: BCI IV 2a across subjects", unadapted, ours, quoted
-
-
-def _speed() -> str:
-    table = speed.ratio_table(results.recorded(speed.study("step")))[[500, 2000]]
-    default, preset, textbook = ("{:.1f} and {:.1f}".format(*row) for row in table.to_numpy()[:3])
-    return (
-        f"At batches of 500 and 2,000 on one CPU thread, the default loss is {default} times as "
-        f"fast as\nJUMBOT on POT. The paper's loss is {preset} times as fast as that, and "
-        f"{textbook} times as fast as\nits own dense version on POT."
-    )
-
-
 if __name__ == "__main__":
-    print(markdown())
+    path = Path(sys.argv[1])
+    path.write_text(refreshed(path.read_text("utf-8")), "utf-8")
