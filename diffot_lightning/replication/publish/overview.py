@@ -1,5 +1,6 @@
 """The picture that opens the scorecard: every claim, beside what we measured."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -14,7 +15,7 @@ from diffot_lightning.replication.claims import BaseClaim, Claim, Verdict
 _MARKS = {
     Verdict.REPRODUCED: ("#1b7837", "o"),
     Verdict.WITH_DEVIATIONS: ("#2166ac", "s"),
-    Verdict.NOT_REPRODUCED: ("#c0392b", "X"),
+    Verdict.NOT_REPRODUCED: ("#c0392b", "v"),
     Verdict.NOT_RUN: ("0.55", "_"),
 }
 _ROW_INCHES, _FONT = 0.26, 8.5
@@ -29,7 +30,11 @@ def plot_claims(claims: Sequence[BaseClaim]) -> Figure:
         width_ratios=[1, 8, 8],
         layout="constrained",
     )
-    names = [claim.statement for claim in claims]
+    uses = Counter(claim.statement for claim in claims)
+    names = [
+        claim.statement if uses[claim.statement] == 1 else f"{claim.source}: {claim.statement}"
+        for claim in claims
+    ]
     verdicts.set_yticks(range(len(claims)), names, size=_FONT)
     verdicts.set(xticks=[], ylim=(len(claims) - 0.5, -0.5), frame_on=False)
     for row, (claim, label) in enumerate(zip(claims, verdicts.get_yticklabels(), strict=True)):
