@@ -27,7 +27,7 @@ def script_of(page):
     return "\n".join(blocks)
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.stem)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     script.write_text(script_of(page), "utf-8")
