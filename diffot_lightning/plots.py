@@ -23,6 +23,8 @@ from diffot_lightning.training.base.internals import Callback
 from diffot_lightning.training.callback import DiffusionOT
 from diffot_lightning.training.loss import Alignment
 
+_BAR = 0.4  # a bar's width, of which a class has two
+
 
 def mass_by_class(alignment: Alignment) -> np.ndarray:
     """The share of the plan's mass from each source class (row) to each predicted class."""
@@ -56,11 +58,11 @@ def plot_mass(
     """The mass per class. A class that sends far less than its share is rare in the target."""
     sent, (figure, ax) = mass_by_class(alignment).sum(1), _canvas(ax)
     rows = np.bincount(_numpy(alignment.domains.classes), minlength=len(sent))
-    places = np.arange(len(sent))
-    ax.bar(places - 0.2, rows / rows.sum(), 0.4, color="0.7", label="Source rows")
-    ax.bar(places + 0.2, sent, 0.4, label="Mass sent")
+    _bars(ax, rows / rows.sum(), -_BAR, color="0.7", label="Source rows")
+    _bars(ax, sent, 0, color="C0", label="Mass sent")
     ax.set(title="The mass per class", xlabel="Source class", ylabel="Share")
     ax.margins(y=0.25)
+    ax.set_ylim(bottom=0)
     ax.legend(ncols=2, loc="upper center", frameon=False)
     _name_classes(ax.xaxis, names)
     return figure
@@ -87,6 +89,12 @@ def plot_embeddings(alignment: Alignment, ax: Axes | None = None) -> Figure:
     ax.set(title="The features", xlabel="First component", ylabel="Second component")
     ax.legend()
     return figure
+
+
+def _bars(ax: Axes, heights: np.ndarray, left: float, **style: Any) -> None:
+    """Draw them as one outline, since a thousand bars of their own take seconds."""
+    edges = np.add.outer(np.arange(len(heights)), [left, left + _BAR]).ravel()
+    ax.fill_between(edges, np.outer(heights, [1, 0]).ravel(), step="post", linewidth=0, **style)
 
 
 def _canvas(ax: Axes | None) -> tuple[Figure, Axes]:

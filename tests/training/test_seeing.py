@@ -102,8 +102,10 @@ def test_the_plots_show_the_plans_mass():
     ax = plots.plot_plan(alignment, names).axes[0]
     np.testing.assert_allclose(ax.images[0].get_array(), expected, atol=1e-6)
     assert not ax.get_xticklabels()[0].get_parse_math()
-    bars = plots.plot_mass(alignment).axes[0].containers[1]
-    np.testing.assert_allclose(bars.datavalues, expected.sum(1), atol=1e-6)
+    (bars,) = plots.plot_mass(alignment).axes[0].collections[1].get_paths()
+    for place, height in enumerate(expected.sum(1)):
+        inside = bars.contains_points([(place + 0.2, height + gap) for gap in (-1e-5, 1e-5)])
+        assert inside.tolist() == [True, False]
     points = plots.plot_embeddings(alignment).axes[0].collections
     assert [len(domain.get_offsets()) for domain in points] == [60, 60]
 

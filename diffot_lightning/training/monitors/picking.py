@@ -1,22 +1,17 @@
 """Choosing the target rows that are most worth a label."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
 from diffot_lightning._tensors import check_count
+from diffot_lightning.training.monitors.clusters import clustered, narrowed
 from diffot_lightning.training.monitors.predictions import Model, count_target, read
 
 #: A larger target is stood for by this many of its rows, or by this many for each label if more.
 _POOL, _POOL_A_LABEL = 10_000, 4
-#: Wider features are clustered on this many principal components, which is several times as fast.
-_WIDTH = 128
 
 
 def rows_to_label(
@@ -58,14 +53,11 @@ def rows_to_label(
 
 
 def _central_rows(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    points = np.nan_to_num(points, neginf=points[np.isfinite(points)].min())
-    if min(points.shape) > _WIDTH:
-        points = PCA(_WIDTH, svd_solver="randomized", random_state=0).fit_transform(points)
+    points = narrowed(np.nan_to_num(points, neginf=points[np.isfinite(points)].min()))
     if points.shape[1] > 1:  # a feature's length mostly says how sure the model is
         points = normalize(points - points.mean(0))
-    kmeans = KMeans(count, n_init=1, random_state=rng.integers(2**31))
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        clusters = kmeans.fit_predict(points)
+    kmeans = clustered(points, count, int(rng.integers(2**31)))
+    clusters = kmeans.labels_
     order = np.linalg.norm(points - kmeans.cluster_centers_[clusters], axis=1).argsort()
     central = order[np.unique(clusters[order], return_index=True)[1]]
     # Identical rows can leave fewer clusters than were asked for.

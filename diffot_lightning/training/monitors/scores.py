@@ -1,12 +1,10 @@
 """Scores of a model on the target that need no labels. Higher is better for each."""
 
-import warnings
-
 import torch
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_mutual_info_score
 from torch import Tensor
+
+from diffot_lightning.training.monitors.clusters import clustered, narrowed
 
 
 def nuclear_norm(probabilities: Tensor) -> float:
@@ -17,9 +15,7 @@ def nuclear_norm(probabilities: Tensor) -> float:
 
 def class_ami(features: Tensor, probabilities: Tensor) -> float:
     """ClassAMI (Musgrave et al., 2022): how well predictions agree with clusters of features."""
-    kmeans = KMeans(min(probabilities.shape), n_init=1, random_state=0)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        clusters = kmeans.fit_predict(features.cpu().numpy())
+    clusters = clustered(narrowed(features.cpu().numpy()), min(probabilities.shape), 0).labels_
     predicted = probabilities.argmax(1).cpu()
     # One class and one cluster agree perfectly, and say nothing.
     return float(adjusted_mutual_info_score(predicted, clusters)) if predicted.diff().any() else 0.0
