@@ -33,7 +33,7 @@ from diffot_lightning.replication.protocols.benchmark.tasks import (
 PARTS = ("default", "peers", "ablations", "constants")
 #: A task counts as harmed if its score is this many points below source only.
 HARM = 3
-_DRAWS = 8  # of the constants, for each task
+_DRAWS = 5  # of the constants, for each task
 _DIGITS = "usps-mnist"
 
 
@@ -76,10 +76,15 @@ def run(
         names = chosen("task", _split(tasks), known, None if quick else usual)
         picked = [task for name in names for task in known[name]]
         picked = [task for task in picked if part in PARTS[:2] or task.has_classes]
-        jobs = picked, [name for name in offered if name in wanted], numbers
-        name = f"defaults/{'stand-in' if quick else part}"
-        tables.append(study.run(name, train, data_folder(data), *jobs, record))
+        name, folder = f"defaults/{'stand-in' if quick else part}", data_folder(data)
+        for method in (method for method in offered if method in wanted):
+            reached = [task for task in picked if _reaches(method, task)]
+            tables.append(study.run(name, train, folder, reached, [method], numbers, record))
     return pd.concat(tables, ignore_index=True)
+
+
+def _reaches(method: str, task: Task) -> bool:
+    return "batch norm" in task.network or not method.startswith("batch norm")
 
 
 def run_digits(data: str | Path = "", seeds: int = 1, record: bool = False) -> pd.DataFrame:

@@ -31,7 +31,7 @@ from diffot_lightning.replication.protocols.speed_step import (
 from diffot_lightning.replication.protocols.textbook import dense_diffusion
 from diffot_lightning.training.loss.gather import MAX_PLAN_ROWS
 
-PARTS = ("cost", "step", "memory", "training", "ranks", "default")
+PARTS = ("cost", "step", "memory", "training", "ranks", "default", "survey")
 COMMAND = "papermill notebooks/speed.ipynb out.ipynb -p profile cpu -p record True"
 _ROUNDS = {64: 30, 500: 15, 2000: 3, 8192: 1}
 
@@ -85,8 +85,13 @@ def _plan(part: str, profile: str, device: str) -> tuple[Callable[..., Any], lis
 
     from diffot_lightning.replication.protocols import speed_training  # which imports Lightning
 
+    if part == "survey":
+        from diffot_lightning.replication.protocols.survey import survey
+
+        return survey, [{}]
     if part == "training":
-        job = {"rows": 20 if quick else 500, "steps": 1 if quick else 5, "precision": "bf16-mixed"}
+        precision = "32-true" if device == "cpu" else "bf16-mixed"  # which many CPUs only emulate
+        job = {"rows": 20 if quick else 500, "steps": 1 if quick else 5, "precision": precision}
         return speed_training.time_training, [job | {"device": device}]
     sizes = [64] if quick else [256, 512, 1024, 2048, 4096, 8192]
     return speed_training.time_ranks, [{"sizes": sizes, "rounds": 3}]

@@ -16,12 +16,12 @@ from diffot_lightning import AlignmentLoss, DiffusionOT
 from diffot_lightning.replication.protocols import networks
 from diffot_lightning.replication.protocols.machine import fit_quietly
 from diffot_lightning.replication.protocols.networks import PlainClassifier
-from diffot_lightning.replication.protocols.speed_step import clock, simulated_batch, step
+from diffot_lightning.replication.protocols.speed_step import busy, clock, simulated_batch, step
 
 HAND_WRITTEN = "Hand-written, no alignment"
 
 
-class _BothDomains(PlainClassifier):
+class BothDomains(PlainClassifier):
     """Forwards and backpropagates both domains, and aligns nothing."""
 
     target: Tensor
@@ -40,10 +40,10 @@ class _Stopwatch(Callback):
         self.times: list[float] = []
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self.start = clock(self.device)
+        self.start = busy(self.device)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.times.append(clock(self.device) - self.start)
+        self.times.append(busy(self.device) - self.start)
 
 
 def time_training(rows: int, steps: int, precision: str, device: str) -> list[dict[str, Any]]:
@@ -55,9 +55,9 @@ def time_training(rows: int, steps: int, precision: str, device: str) -> list[di
     times: dict[str, list[float]] = {name: [] for name in losses}
     for _ in range(3):
         for name, loss in losses.items():
-            kind = _BothDomains if name == HAND_WRITTEN else PlainClassifier
+            kind = BothDomains if name == HAND_WRITTEN else PlainClassifier
             head, stopwatch = nn.Linear(networks.DIGIT_FEATURES, 10), _Stopwatch(device)
-            model = kind(networks.small_digit_backbone(), head, _adam)
+            model = kind(networks.small_digit_backbone(), head, adam)
             model.target = target
             callbacks: list[Callback] = [stopwatch]
             if name != HAND_WRITTEN:
@@ -68,7 +68,8 @@ def time_training(rows: int, steps: int, precision: str, device: str) -> list[di
     return [{"step": name, "ms": round(median(values), 1)} for name, values in times.items()]
 
 
-def _adam(model: LightningModule) -> torch.optim.Optimizer:
+def adam(model: LightningModule) -> torch.optim.Optimizer:
+    """Adam at its defaults."""
     return torch.optim.Adam(model.parameters())
 
 
