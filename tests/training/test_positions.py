@@ -158,7 +158,6 @@ def test_a_sample_is_bounded_keeps_the_shares_and_holds_a_thin_class():
         assert counts.sum() == SAMPLE
         assert counts[2] >= 3
         assert counts[1] / SAMPLE == pytest.approx(0.25, abs=0.06)
-    assert sample.groups.unique().tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("padding", [0, 2, 9])

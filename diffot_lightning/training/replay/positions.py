@@ -32,8 +32,6 @@ class Rows:
     features: Tensor
     predictions: Tensor | None
     labels: Tensor | None = None
-    #: Where rows are positions, the image or text that each one lies in.
-    groups: Tensor | None = None
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
@@ -122,8 +120,7 @@ class Sampler:
             kept = self.kept(found).nonzero()[:, 0]
             kept = kept[self._chosen(found[kept], 0.5, logits.shape[-1])]
             chosen, found = pool[kept], found[kept]
-        groups = chosen // math.prod(grid[1:])
-        return Rows(_at(features, chosen, grid), _at(logits, chosen, grid), found, groups)
+        return Rows(_at(features, chosen, grid), _at(logits, chosen, grid), found)
 
     def encoded(self, labels: Tensor, width: int) -> Tensor:
         """The (n, 1 or k) labels of some positions, in the form that the task takes."""
