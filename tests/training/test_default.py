@@ -212,6 +212,26 @@ def test_the_features_scale_and_offset_do_not_matter(task):
     assert worst_error(outcome(100, -3000), outcome(1, 0)) < 1e-4
 
 
+def test_huge_features_on_the_first_step_leave_the_memory_finite():
+    (source, labels, target, logits), _ = batch_of(0)
+    result = AlignmentLoss().align(1e12 * source.float(), labels, 1e12 * target, logits)
+    assert all(t.isfinite().all() for t in [result.loss, *stored(result.recent).values()])
+
+
+def test_a_softmax_over_one_class_is_refused():
+    with pytest.raises(ValueError, match="at least two classes"):
+        after(AlignmentLoss(label_loss=CrossEntropy()), 1, classes=1, present=1)
+
+
+def test_the_memory_holds_the_latest_rows_once_its_ring_has_gone_round():
+    loss, (source, labels, _, logits) = AlignmentLoss(), batch_of(0, rows=100)[0]
+    for number in range(9):
+        target = source.mean(0).expand(100, -1) + number
+        memory = loss.align(source, labels, target, logits).recent
+    numbers = memory.targets[memory.votes[:, 0] == 1, 0].round().long()
+    assert numbers.bincount().tolist() == [0, 0, 40, *[100] * 6]
+
+
 def test_it_follows_the_unit_of_a_regressions_labels():
     (source, labels, target, logits), own = as_task(SquaredError(), *batch_of(0))
     small, large = (

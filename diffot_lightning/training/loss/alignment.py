@@ -205,6 +205,11 @@ class AlignmentLoss(nn.Module):
         parts = batch, self.recipe, self.cost, self.solver
         if batch.task is not None and batch.classes is not None:
             predicted = batch.task.log_probabilities(batch.predictions)
+            if predicted.shape[1] == 1:
+                raise ValueError(
+                    f"{batch.task} needs a logit for each of at least two classes, and there is "
+                    "one. For a single yes-or-no logit, pass label_loss=BinaryCrossEntropy()."
+                )
             return ByClass(*parts, predicted, self._shares_like(predicted))
         if self.class_shares is not None:
             raise ValueError(

@@ -68,7 +68,7 @@ class ByClass(Coupling):
         if self.cost is not None and len(target):
             classes = torch.arange(self.classes, device=target.device)
             scores -= self._extra_cost(view.anchors, classes, target)
-        return scores.softmax(1)
+        return scores.nan_to_num_().softmax(1)  # they may overflow while the spread is still 0
 
     def stated(self, view: View, labels: Tensor, rows: Tensor) -> Tensor:
         return self.task.distributions(labels)
@@ -86,8 +86,8 @@ class ByClass(Coupling):
         claimed = remembered.T @ view.weights
         shares = self.shares + TINY if isinstance(self.shares, Tensor) else view.notes[:, 0]
         if self.solver is not None:
-            costs = (-recipe.reg * k.clamp_min(_LEAST_BELIEF).log() for k in (kernel, remembered))
-            plan = self._solved(next(costs), next(costs), view, shares)
+            own, older = both.log().mul_(-recipe.reg).tensor_split([len(walked)])
+            plan = self._solved(own, older, view, shares)
             return Pairing(plan, potential, claimed, torch.dist(plan.mean(0), shares, 1))
 
         held: Any = 1.0 if self.shares is not None else self._held(claimed, shares, misfit)

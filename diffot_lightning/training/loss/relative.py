@@ -159,17 +159,17 @@ class Relative:
         parts = [*((part, None) for part in sums), coupling.contribution(), (arrivals, _INTAKE)]
         (*pooled, new, arrivals), spoilt = self.pool.join(parts, spoilt)
         target, votes = arrivals.masked_fill_(spoilt, 0).tensor_split([target.shape[1]], 1)
-        own, theirs = memory.cursors.split(1)
+        new, (own, theirs) = new.masked_fill_(spoilt, 0), memory.cursors.split(1)
         places, own = seats(memory.targets, own, votes[:, 0])
-        anchors, theirs = coupling.anchors_after(
-            memory.anchors, theirs, new.masked_fill_(spoilt, 0)
+        anchors, theirs = coupling.anchors_after(memory.anchors, theirs, new)
+        after = replace(
+            memory,
+            targets=memory.targets.index_copy(0, places, target),
+            votes=memory.votes.index_copy(0, places, votes),
+            anchors=anchors,
+            cursors=torch.cat([own, theirs]),
         )
-        rings = (
-            memory.targets.index_copy(0, places, target),
-            memory.votes.index_copy(0, places, votes),
-        )
-        cursors = torch.cat([own, theirs])
-        return pooled, spoilt, Memory(*rings, anchors, cursors, memory.potential, memory.gauges)
+        return pooled, spoilt, after
 
 
 def _row_plan(
