@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from diffot_lightning.replication.protocols.benchmark.tasks import (
     SET_ASIDE,
     STAND_IN,
     TASKS,
+    Task,
 )
 
 PARTS = ("labels", "shares", "choosing")
@@ -50,7 +52,7 @@ def run(
         raise ValueError("The quick profile uses stand-in data, which is never recorded.")
     numbers = range(seed, seed + (seeds or by_profile(profile, quick=1, cpu=1, paper=3)))
     with_classes = [task for task in TASKS.values() if task.has_classes]
-    plans = {
+    plans: dict[str, list[tuple[study.Train, list[Task], Sequence[str], dict[str, Any]]]] = {
         "labels": [
             (few_labels.train, HALVES[SET_ASIDE], METHODS, {"labels": [USUAL]}),
             (few_labels.train, FIRSTS, METHODS, {"labels": CURVE}),

@@ -77,7 +77,8 @@ class _Starts(Callback):
 def _fit(
     adapt: bool, source: DataLoader, target: Tensor, network: nn.Sequential, steps: int
 ) -> list[float]:
-    model, starts = (PlainClassifier if adapt else BothDomains)(*network, adam), _Starts()
+    kind, starts = PlainClassifier if adapt else BothDomains, _Starts()
+    model = kind(network[0], network[1], adam)
     model.target = target
     callbacks = [starts, *[DiffusionOT(TensorDataset(target))] * adapt]
     fit_quietly(model, [source], callbacks, max_steps=steps)
@@ -111,7 +112,7 @@ def _import() -> Times:
 
 
 @torch.no_grad()
-def _predict(models: list[nn.Module], target: Tensor) -> None:
+def _predict(models: list[nn.Sequential], target: Tensor) -> None:
     for (rows,) in DataLoader(TensorDataset(target), 128):
         for model in models:
             model(rows)
@@ -119,7 +120,7 @@ def _predict(models: list[nn.Module], target: Tensor) -> None:
 
 def _compare(rows: int) -> Times:
     models, target = [_network(), _network()], _rows(rows)
-    ours = partial(compare, *models, TensorDataset(target))
+    ours = partial(compare, models[0], models[1], TensorDataset(target))
     return _seconds(ours, 1), _seconds(partial(_predict, models, target), 1)
 
 
