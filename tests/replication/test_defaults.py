@@ -89,7 +89,7 @@ def test_a_constants_effect_is_recovered_beside_the_tasks_own():
     runs["score"] = 10 * runs.task - 4 * (runs.reg == 2)
     table = defaults.constant_table(runs)[["Halved", "Doubled"]]
     assert table.Doubled["reg"] == pytest.approx(-4)
-    assert table.abs().to_numpy().sum() == pytest.approx(4)
+    assert table.abs().sum().sum() == pytest.approx(4)
 
 
 def test_a_selector_is_judged_against_the_last_step():
