@@ -125,7 +125,9 @@ def _means(runs: pd.DataFrame, names: Sequence[str], values: str = "score") -> p
 def task_table(runs: pd.DataFrame, half: str) -> pd.DataFrame:
     """Source only's score on each task of a half, and each other method's gain over it."""
     table = _means(runs, [task.name for task in HALVES[half]]).drop(columns="Seeds")
-    return table.sub(table[SOURCE_ONLY], axis=0).assign(**{SOURCE_ONLY: table[SOURCE_ONLY]})
+    gains = table.sub(table[SOURCE_ONLY], axis=0).assign(**{SOURCE_ONLY: table[SOURCE_ONLY]})
+    gains.insert(1, DEFAULT, gains.pop(DEFAULT))  # where a narrow page still shows it
+    return gains
 
 
 def summary(runs: pd.DataFrame, half: str) -> pd.DataFrame:
