@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
-from threadpoolctl import threadpool_limits
 
 from diffot_lightning import DiffusionCost, EuclideanCost
 from diffot_lightning.replication import results
@@ -24,6 +22,7 @@ from diffot_lightning.replication.protocols.speed_step import (
     SKADA,
     TEXTBOOK,
     clock,
+    on_threads,
     peak_memory,
     simulated_batch,
     time_steps,
@@ -106,17 +105,15 @@ def time_costs(rows: int) -> list[dict[str, Any]]:
         "Diffusion, ours": lambda: DiffusionCost()(source, labels, target),
         "Euclidean": lambda: EuclideanCost()(source, None, target),
     }
-    table, before = [], torch.get_num_threads()
-    torch.set_num_threads(1)
+    table = []
     for name, cost in costs.items():
         times = []
-        with threadpool_limits(1):
+        with on_threads(1):
             for _ in range(7 if rows <= 1000 else 1 if "dense" in name else 3):
                 start = clock("cpu")
                 cost()
                 times.append(clock("cpu") - start)
         table.append({"cost": name, "ms": round(median(times), 2)})
-    torch.set_num_threads(before)
     return table
 
 

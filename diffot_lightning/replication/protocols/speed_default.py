@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffot_lightning import AlignmentLoss
-from diffot_lightning.replication.protocols.speed_step import busy, step
+from diffot_lightning.replication.protocols.speed_step import busy, on_threads, step
 from diffot_lightning.training.loss.gather import Pool
 from diffot_lightning.training.loss.memory import stored
 
@@ -26,10 +26,10 @@ def time_default(ranks: int, rows: int, width: int, classes: int) -> dict[str, A
         payloads.append(payload.add_(torch.zeros_like(payload)).nbytes)
 
     torch.manual_seed(0)
-    loss, times, threads = AlignmentLoss(), [], torch.get_num_threads()
-    torch.set_num_threads(1)
+    loss, times = AlignmentLoss(), []
     last = Pool(ranks, ranks - 1)
-    with patch.multiple(Pool, of=lambda _: last, reduce=reduce, check_widths=lambda *_: None):
+    simulated = patch.multiple(Pool, of=lambda _: last, reduce=reduce, check_widths=lambda *_: None)
+    with on_threads(1), simulated:
         for _ in range(_SETTLING + _ROUNDS):
             source, target = torch.randn(2, rows, width).requires_grad_()
             own, logits = torch.randn(2, rows, classes).requires_grad_()
@@ -37,7 +37,6 @@ def time_default(ranks: int, rows: int, width: int, classes: int) -> dict[str, A
             step(lambda *batch, own=own: loss(*batch, source_logits=own), batch)
             times.append(busy("cpu") - start)
         memory = stored(loss.align(*batch).recent)
-    torch.set_num_threads(threads)
     return {
         "ms": round(median(times[_SETTLING:]), 1),
         "MiB reduced": round(payloads[-1] / 2**20, 2),

@@ -1,7 +1,8 @@
 """One alignment step (cost, plan, loss, backward), timed beside its peers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from typing import Any
@@ -95,6 +96,18 @@ def busy(device: str) -> float:
     return 1000 * time.process_time() if alone else clock(device)
 
 
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """Hold torch and NumPy's libraries to ``count`` threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def time_steps(
     rows: int, width: int, threads: int, rounds: int, contenders: Sequence[str], device: str
 ) -> list[dict[str, Any]]:
@@ -103,9 +116,8 @@ def time_steps(
     The contenders take turns in three laps, so that a drift of the machine falls on all alike.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    before, results = torch.get_num_threads(), {}
-    torch.set_num_threads(threads)
-    with threadpool_limits(threads):
+    results = {}
+    with on_threads(threads):
         sample = simulated_batch(rows, width, rounds, device)
         losses = {name: _contender(name, sample) for name in contenders}
         for lap in range(min(3, rounds)):
@@ -116,7 +128,6 @@ def time_steps(
                     batch, start = simulated_batch(rows, width, seed, device), busy(device)
                     results[name, seed] = step(loss, batch)
                     times[name].append(busy(device) - start)
-    torch.set_num_threads(before)
 
     table = [{"contender": name, "ms": round(median(times[name]), 2)} for name in contenders]
     if OURS in contenders and TEXTBOOK in contenders:

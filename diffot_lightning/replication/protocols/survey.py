@@ -16,7 +16,6 @@ from lightning.pytorch import Callback
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from sklearn.svm import SVC
-from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -31,6 +30,7 @@ from diffot_lightning import (
 )
 from diffot_lightning.replication.protocols.machine import fit_quietly
 from diffot_lightning.replication.protocols.networks import PlainClassifier
+from diffot_lightning.replication.protocols.speed_step import on_threads
 from diffot_lightning.replication.protocols.speed_training import BothDomains, adam
 from diffot_lightning.training.monitors.scores import target_scores
 
@@ -200,14 +200,12 @@ FEATURES: dict[str, tuple[Callable[..., Times], str, list[tuple[int, ...]]]] = {
 
 def survey() -> list[dict[str, Any]]:
     """Time every feature on one thread."""
-    table, threads = [], torch.get_num_threads()
-    torch.set_num_threads(1)
+    table = []
     torch.manual_seed(0)
-    with threadpool_limits(1):
+    with on_threads(1):
         for name, (measure, baseline, sizes) in FEATURES.items():
             for size in sizes:
                 ours, theirs = (round(1000 * seconds, 1) for seconds in measure(*size))
                 row = {"feature": name.format(*size), "ms": ours}
                 table.append(row | {"baseline": baseline, "baseline ms": theirs})
-    torch.set_num_threads(threads)
     return table
