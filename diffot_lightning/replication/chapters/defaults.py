@@ -108,10 +108,7 @@ def _split(names: str | Sequence[str]) -> Sequence[str]:
     return [name.strip() for name in names.split(";") if name.strip()]
 
 
-def recorded() -> pd.DataFrame:
-    """The recorded runs of the default and of its peers."""
-    parts = [results.recorded(f"defaults/{part}") for part in PARTS[:2]]
-    return pd.concat(parts, ignore_index=True)
+recorded = study.recorded
 
 
 def _means(runs: pd.DataFrame, names: Sequence[str], values: str = "score") -> pd.DataFrame:

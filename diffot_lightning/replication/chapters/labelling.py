@@ -9,7 +9,6 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
-from diffot_lightning.replication import results
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
 from diffot_lightning.replication.protocols.benchmark import choosing, few_labels, study
 from diffot_lightning.replication.protocols.benchmark.few_labels import (
@@ -74,7 +73,7 @@ def run(
 
 
 def _without_labels() -> pd.DataFrame:
-    runs = pd.concat([results.recorded(f"defaults/{part}") for part in ("default", "peers")])
+    runs = study.recorded()
     return runs[runs.method.isin([SOURCE_ONLY, DEFAULT])]
 
 

@@ -45,22 +45,22 @@ def measure(folder: Path, task: Task, method: str, seed: int) -> list[dict[str, 
         "adapted, with labels": (adapted, models["chosen"]),
     }
     return [{"labels": count} | scores] + [
-        {"pair": name} | _intervals(Pair(*pair, xt[rest]), yt[rest].numpy(), DRAWS)
+        {"pair": name} | _intervals(Pair(*pair, xt[rest]), yt[rest].numpy())
         for name, pair in pairs.items()
     ]
 
 
-def _intervals(pair: Pair, labels: np.ndarray, draws: int) -> dict[str, float]:
+def _intervals(pair: Pair, labels: np.ndarray) -> dict[str, float]:
     """How often the intervals cover the true gain, and their width: ours, and random rows'."""
     labels = labels.reshape(len(labels))
     if pair.task == "regression":
         gains = np.abs(pair.before - labels).astype(float) - np.abs(pair.after - labels)
     else:
         gains = (pair.after == labels).astype(float) - (pair.before == labels)
-    comparisons = (pair.comparison(COMPARED_ROWS, seed) for seed in range(draws))
+    comparisons = (pair.comparison(COMPARED_ROWS, seed) for seed in range(DRAWS))
     bounds = {
         "ours": [found.gain(labels[found.rows])[1:] for found in comparisons],
-        "random": [_from_random_rows(gains, seed) for seed in range(draws)],
+        "random": [_from_random_rows(gains, seed) for seed in range(DRAWS)],
     }
     row = {"disagreement": pair.distances.mean(), "gain": gains.mean()}
     for name, ends in bounds.items():

@@ -40,3 +40,9 @@ def run(
 
     jobs = results.grid(seed=seeds, **axes, method=methods, task=named)
     return results.run_study(name, measure, jobs, data=sorted(files), record=record)
+
+
+def recorded() -> pd.DataFrame:
+    """The recorded runs of the default and of its peers."""
+    parts = [results.recorded(f"defaults/{part}") for part in ("default", "peers")]
+    return pd.concat(parts, ignore_index=True)
