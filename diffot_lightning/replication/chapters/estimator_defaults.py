@@ -12,7 +12,8 @@ from diffot_lightning.estimators import DiffusionTransport, TransportClassifier
 from diffot_lightning.replication import results
 from diffot_lightning.replication.datasets import wbt as wbt_data
 from diffot_lightning.replication.datasets.moons import ANGLES, moons
-from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, require
+from diffot_lightning.replication.datasets.tables import OFFICE_31, read_table
+from diffot_lightning.replication.parameters import by_profile, chosen, data_folder
 from diffot_lightning.replication.protocols import wbt
 from diffot_lightning.replication.protocols.eeg import Experiment
 from diffot_lightning.replication.protocols.eeg_methods import Domain, adapted
@@ -56,9 +57,7 @@ def _moons(seeds: range, folder: Path) -> Task:
 
 
 def _office(classes: int, folder: Path) -> Task:
-    file = require(folder / "office31_resnet50.npz", "Office-31's ResNet-50 features")
-    with np.load(file, allow_pickle=False) as archive:
-        X, y, domain = archive["features"], archive["y"], archive["domain"]
+    X, y, domain = read_table(file := folder / OFFICE_31, "features")
     source, target = domain == "amazon", (domain == "webcam") & (y < classes)
     return [([Domain(X[source], y[source])], Domain(X[target], y[target]))], (file,)
 

@@ -9,26 +9,26 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from scipy.io import loadmat
 from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor
 
 from diffot_lightning.replication import provenance, results
+from diffot_lightning.replication.datasets import tables
 from diffot_lightning.replication.datasets.digits import FILES, load_digits, stand_in_digits
+from diffot_lightning.replication.datasets.tables import Table
 from diffot_lightning.replication.parameters import require
 
 Domain = tuple[Tensor, Tensor]
-#: The inputs, the labels and the domain of every row of a data set.
-Table = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _ROWS = 2500  # at most, from each domain
 _COMPONENTS = 256  # wide inputs are projected on this many principal axes, which use no label
 _NOISES = np.array(["clean", "buccaneer", "destroyer", "f16", "factory"])
+_PHOTOS = np.array(["amazon", "caltech", "dslr", "webcam"])
 
 
 def _stored(path: Path, inputs: str = "X") -> Table:
-    with np.load(path) as file:
-        return file[inputs].astype(np.float32), file["y"], file["domain"]
+    x, y, domain = tables.read_table(path, inputs)
+    return x.astype(np.float32), y, domain
 
 
 def _standardised(x: np.ndarray) -> np.ndarray:
@@ -77,15 +77,13 @@ def _office(path: Path) -> Table:
 
 
 def _surf(*paths: Path) -> Table:
-    files = {path.name.split("_")[0].lower().removesuffix("10"): loadmat(path) for path in paths}
-    x, y, domain = _stacked({k: (f["fts"], f["labels"].ravel() - 1) for k, f in files.items()})
-    return _projected(np.sqrt(x / x.sum(1, keepdims=True))), y, domain
+    x, y, domain = tables.read_surf(paths)
+    return _projected(x), y - 1, _PHOTOS[domain]
 
 
 def _audio(path: Path) -> Table:
-    table = np.load(path)
-    x = np.delete(table[:, :58], 17, axis=1)  # that column is constant
-    return _standardised(x), table[:, 58].astype(int), _NOISES[table[:, 59].astype(int)]
+    x, y, domain = tables.read_audio(path)
+    return _standardised(x), y, _NOISES[domain]
 
 
 def _table(path: Path) -> Table:
@@ -165,12 +163,11 @@ class Family:
 
 
 _DIGITS = (*FILES["mnist"]["train"], *FILES["usps"]["train"], "shifts/svhn_recropped.npz")
-_SURF = ("amazon", "Caltech10", "dslr", "webcam")
 
 FAMILIES = {
     "digits": Family(_digits, _DIGITS),
     "tilt": Family(_tilted, _DIGITS),
-    "office": Family(_office, ("office31_resnet50.npz",)),
+    "office": Family(_office, (tables.OFFICE_31,)),
     "genre": Family(_audio, ("wbt/MGR.npy",)),
     "gas": Family(_gas, ("shifts/gas_drift.npz",)),
     "words": Family(_words, ("shifts/amazon_reviews.tsv.gz",)),
@@ -179,7 +176,7 @@ FAMILIES = {
     "faces": Family(_faces, ("shifts/pie32.npz",)),
     "pacs": Family(_pacs, ("shifts/pacs64.npz",)),
     "activity": Family(_activity, ("shifts/har.npz",)),
-    "surf": Family(_surf, tuple(f"wbt/office_caltech_surf/{d}_SURF_L10.mat" for d in _SURF)),
+    "surf": Family(_surf, tuple(tables.SURF.values())),
     "speech": Family(_audio, ("wbt/MSD.npy",)),
     "adult": Family(_table, ("shifts/adult.npz",)),
     "bikes": Family(_bikes, ("shifts/bike_sharing.npz",)),
@@ -193,18 +190,15 @@ def files(folder: Path, family: str) -> list[Path]:
 
 
 @cache
-def _family(folder: Path, family: str) -> Table:
+def _family(folder: Path, family: str) -> list[np.ndarray]:
     """A family's table, kept under ``runs/features`` because some take a minute to make."""
     paths = files(folder, family)
     key = results.key(provenance.data_digests(paths))
     kept = results.output_folder() / "runs" / "features" / f"{family}-{key}.npz"
     if not kept.exists():
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        partial = kept.with_suffix(".partial.npz")
-        np.savez(partial, *FAMILIES[family].read(*paths))
-        partial.replace(kept)
-    with np.load(kept) as file:
-        return file["arr_0"], file["arr_1"], file["arr_2"]
+        with results.written(kept) as partial, partial.open("wb") as file:
+            np.savez(file, *FAMILIES[family].read(*paths))
+    return tables.read_arrays(kept, "arr_0", "arr_1", "arr_2")
 
 
 def domain(folder: Path, family: str, name: str) -> Domain:

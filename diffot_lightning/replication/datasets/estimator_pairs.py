@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.io import loadmat
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 
 from diffot_lightning.replication.datasets import digits
 from diffot_lightning.replication.datasets import eeg as eeg_data
 from diffot_lightning.replication.datasets import wbt as wbt_data
+from diffot_lightning.replication.datasets.tables import OFFICE_31, SURF, read_surf, read_table
 from diffot_lightning.replication.parameters import require
 
 DESIGN = (
@@ -64,12 +64,6 @@ def _pairs(
     return {f"{source}→{target}": Pair(*draw(source), *draw(target)) for source, target in names}
 
 
-def _read(file: Path, features: str = "X") -> list[np.ndarray]:
-    contents = f"an archive with the arrays {features}, y and domain"
-    with np.load(require(file, contents), allow_pickle=False) as archive:
-        return [archive[key] for key in (features, "y", "domain")]
-
-
 def _eeg(folder: Path) -> Pairs:
     pairs: dict[str, Pair] = {}
     files: tuple[Path, ...] = ()
@@ -86,7 +80,7 @@ def _eeg(folder: Path) -> Pairs:
 
 
 def _office(folder: Path) -> Pairs:
-    X, y, domain = _read(file := folder / "office31_resnet50.npz", "features")
+    X, y, domain = read_table(file := folder / OFFICE_31, "features")
     return _pairs(X[:, ::4], y, domain, permutations(np.unique(domain), 2)), (file,)
 
 
@@ -96,17 +90,9 @@ def _four_class_eeg(folder: Path) -> Pairs:
 
 
 def _surf(folder: Path) -> Pairs:
-    """Office-Caltech-10's histograms of 800 visual words, as the roots of their shares."""
-    names = ("amazon", "Caltech10", "dslr", "webcam")
-    files = tuple(
-        require(folder / f"wbt/office_caltech_surf/{name}_SURF_L10.mat", "its SURF features")
-        for name in names
-    )
-    mats = [loadmat(file) for file in files]
-    X, y = (np.concatenate([mat[key] for mat in mats]) for key in ("fts", "labels"))
-    domain = np.repeat(names, [len(mat["fts"]) for mat in mats])
-    X = np.sqrt(X / X.sum(1, keepdims=True))
-    return _pairs(X, y.ravel(), domain, permutations(names, 2)), files
+    files = tuple(require(folder / name, "its SURF features") for name in SURF.values())
+    X, y, domain = read_surf(files)
+    return _pairs(X, y, np.array(list(SURF))[domain], permutations(SURF, 2)), files
 
 
 def _digits(folder: Path) -> Pairs:
@@ -121,8 +107,8 @@ def _digits(folder: Path) -> Pairs:
 
 def _census(folder: Path) -> Pairs:
     """UCI Adult, between the sexes and between its two largest races."""
-    X, y, sex = _read(file := folder / "shifts/adult.npz")
-    race = _read(file, "race")[0]
+    X, y, sex = read_table(file := folder / "shifts/adult.npz")
+    race = read_table(file, "race")[0]
     by_sex = _pairs(X, y, sex, permutations(("Male", "Female"), 2))
     return by_sex | _pairs(X, y, race, permutations(("White", "Black"), 2)), (file,)
 
@@ -140,13 +126,13 @@ def _audio(places: Iterable[tuple[int, int]], folder: Path) -> Pairs:
 
 
 def _gas(batches: Iterable[tuple[int, int]], folder: Path) -> Pairs:
-    X, y, domain = _read(file := folder / "shifts/gas_drift.npz")
+    X, y, domain = read_table(file := folder / "shifts/gas_drift.npz")
     return _pairs(X, y, domain, [(f"batch{a}", f"batch{b}") for a, b in batches]), (file,)
 
 
 def _activity(subjects: Iterable[tuple[int, int]], folder: Path) -> Pairs:
     """Each axis of a window gives its mean, its extremes and its log power in four bands."""
-    windows, y, domain = _read(file := folder / "shifts/har.npz")
+    windows, y, domain = read_table(file := folder / "shifts/har.npz")
     windows = windows.astype(float)
     power = np.abs(np.fft.rfft(windows)) ** 2
     bands = np.log(np.add.reduceat(power, [1, 4, 10, 25], axis=2) + 1e-6).reshape(len(y), -1)
@@ -157,7 +143,7 @@ def _activity(subjects: Iterable[tuple[int, int]], folder: Path) -> Pairs:
 
 def _faces(frontal: bool, folder: Path) -> Pairs:
     """Images at 16×16 pixels and unit length, in the pairs with or without the frontal pose."""
-    images, y, domain = _read(file := folder / "shifts/pie32.npz")
+    images, y, domain = read_table(file := folder / "shifts/pie32.npz")
     X = images.reshape(-1, 16, 2, 16, 2).mean((2, 4)).reshape(len(y), -1)
     X /= np.linalg.norm(X, axis=1, keepdims=True)
     names = [pair for pair in permutations(np.unique(domain), 2) if ("PIE27" in pair) == frontal]
@@ -166,7 +152,7 @@ def _faces(frontal: bool, folder: Path) -> Pairs:
 
 def _heart(folder: Path) -> Pairs:
     """Missing values take the source's median. A column that the source lacks is dropped."""
-    X, y, domain = _read(file := folder / "shifts/heart_disease.npz")
+    X, y, domain = read_table(file := folder / "shifts/heart_disease.npz")
     pairs = _pairs(X, y, domain, permutations(np.unique(domain), 2))
     for name, (Xs, ys, Xt, yt) in pairs.items():
         known = ~np.isnan(Xs).all(0)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from diffot_lightning.replication import provenance, results
 from diffot_lightning.replication.datasets.image_folders import Domains, plain, spelt_once, visible
+from diffot_lightning.replication.datasets.tables import read_arrays
 
 _TO_TENSOR = v2.Compose(
     [
@@ -107,15 +108,9 @@ def unpacked(archive: Path) -> Path:
 
 def read_features(path: Path) -> Domains:
     """Read an ``.npz`` of ``features`` (n, d), ``y`` (n,), ``domain`` (n,) and ``classes``."""
-    with np.load(path) as file:
-        if missing := {"features", "y", "domain", "classes"} - set(file):
-            raise ValueError(f"{path} lacks the arrays {sorted(missing)}; it has {list(file)}.")
-        features, labels, domain = (
-            file["features"].astype(np.float32),
-            file["y"],
-            file["domain"].astype(str),
-        )
-        classes = [plain(name) for name in file["classes"].astype(str)]
+    features, labels, domain, names = read_arrays(path, "features", "y", "domain", "classes")
+    features, domain = features.astype(np.float32), domain.astype(str)
+    classes = [plain(name) for name in names.astype(str)]
     rows = {
         key: domain == name for key, name in spelt_once(np.unique(domain).tolist(), path).items()
     }

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pooch
-from scipy.io import loadmat
 from sklearn.preprocessing import minmax_scale
 
+from diffot_lightning.replication.datasets.tables import read_audio, read_matlab, read_table
 from diffot_lightning.replication.parameters import one_of, require
 
 STAND_IN = "simulated-vectors"
@@ -45,7 +45,6 @@ _IMAGE_FILES = {
     "objects": ("office_caltech_decaf6/{}_decaf.mat", "feas", "labels", "its DeCAF6 features"),
     "faces": ("pie/{}.mat", "fea", "gnd", "that pose of CMU-PIE, at 32×32 pixels"),
 }
-_CONSTANT_AUDIO_COLUMN = 17
 
 
 @dataclass(frozen=True)
@@ -88,28 +87,23 @@ def load(task: str, folder: Path, *, download: bool = False) -> Benchmark:
     files = [authors_file(f"{stem}_crossval_index.json")]
     if task == FACES_COPY:
         files.append(require(folder / "shifts/pie32.npz", "CMU-PIE's 32×32 `X`, `y` and `domain`"))
-        with np.load(files[1], allow_pickle=False) as archive:
-            domain, rows = np.nonzero(np.array(names)[:, None] == archive["domain"])
-            X, y = archive["X"][rows].reshape(len(rows), -1), archive["y"][rows]
+        images, y, poses = read_table(files[1])
+        domain, rows = np.nonzero(np.array(names)[:, None] == poses)
+        X, y = images[rows].reshape(len(rows), -1), y[rows]
     elif task in _IMAGE_FILES:
         pattern, features, labels, contents = _IMAGE_FILES[task]
         files += [require(root / pattern.format(name), contents) for name in names]
-        mats = [loadmat(file) for file in files[1:]]
-        X = np.concatenate([mat[features] for mat in mats])
-        y = np.concatenate([mat[labels].ravel() for mat in mats])
-        domain = np.repeat(range(len(names)), [len(mat[features]) for mat in mats])
+        X, y, domain = read_matlab(files[1:], features, labels)
     else:
         files.append(authors_file(f"{stem}.npy"))
-        table = np.load(files[1], allow_pickle=False)
-        X = np.delete(table[:, :-2], _CONSTANT_AUDIO_COLUMN, 1)
-        y, domain = table[:, -2], table[:, -1]
+        X, y, domain = read_audio(files[1])
     fold = _read_folds(files[0], domain)
     X = minmax_scale(X.astype(float)).astype(np.float32)
-    return Benchmark(X, y.astype(int), np.array(names)[domain.astype(int)], fold, tuple(files))
+    return Benchmark(X, y.astype(int), np.array(names)[domain], fold, tuple(files))
 
 
 def _read_folds(path: Path, domain: np.ndarray) -> np.ndarray:
-    fold, domains = np.zeros(len(domain), int), np.unique(domain).astype(int)
+    fold, domains = np.zeros(len(domain), int), np.unique(domain)
     try:
         listed = json.loads(path.read_bytes())
         parts = [

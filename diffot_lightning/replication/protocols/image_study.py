@@ -17,6 +17,7 @@ from diffot_lightning.replication.datasets.images import (
     simulated_features,
     unpacked,
 )
+from diffot_lightning.replication.datasets.tables import OFFICE_31
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, one_of, require
 from diffot_lightning.replication.protocols import networks
 from diffot_lightning.replication.protocols.images import Schedule, train
@@ -25,7 +26,6 @@ from diffot_lightning.replication.protocols.recipes import METHODS, PAPER_SEEDS
 
 #: Where each benchmark lies in the data folder, and the stand-in that the cpu profile uses.
 FOLDERS = {"office-home": "OfficeHomeDataset_10072016", "visda": "visda2017"}
-STAND_IN_FILE = "office31_resnet50.npz"
 #: Known data sets by their domains and number of classes, whatever their folder is called.
 _KNOWN = {
     (("art", "clipart", "product", "real_world"), 65): "office-home",
@@ -64,7 +64,7 @@ def run(
     record: bool = False,
 ) -> pd.DataFrame:
     """Run a benchmark. The parameters are the notebooks'; empty ones follow the profile."""
-    dataset = dataset or by_profile(profile, quick="", cpu=STAND_IN_FILE, paper=FOLDERS[benchmark])
+    dataset = dataset or by_profile(profile, quick="", cpu=OFFICE_31, paper=FOLDERS[benchmark])
     backbone = backbone or by_profile(profile, quick="frozen", cpu="frozen", paper="fine-tuned")
     frozen = one_of("backbone", backbone, ("frozen", "fine-tuned")) == "frozen"
     domains, paths = _read(benchmark, data_folder(data), dataset)
