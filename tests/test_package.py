@@ -38,7 +38,7 @@ TRAINING = [
     *("guard", "monitors", "progress", "replay", "loss", "target", "base"),
 ]
 REPLICATION = [
-    *("publish", "chapters", "reports", "protocols", "datasets"),
+    *("publish", "chapters", "reports", "protocols", "image_data", "image_folders", "datasets"),
     *("claims", "results", "parameters", "provenance"),
 ]
 

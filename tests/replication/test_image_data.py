@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from diffot_lightning.replication.datasets.image_folders import read_domains
-from diffot_lightning.replication.datasets.images import Images, read_features
+from diffot_lightning.replication.image_data import Images, read_features
+from diffot_lightning.replication.image_folders import read_domains
 
 GREY = np.random.default_rng(0).integers(256, size=(32, 48), dtype=np.uint8)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from diffot_lightning.replication.datasets.image_folders import parse_list, read_domains
-from diffot_lightning.replication.datasets.images import Images, frozen_features, read_features
+from diffot_lightning.replication.image_data import Images, frozen_features, read_features
+from diffot_lightning.replication.image_folders import parse_list, read_domains
 
 SHADES = {"Alarm_Clock": 40, "Bed": 120, "Drill": 200}
 

@@ -10,14 +10,14 @@ from typing import Any
 import pandas as pd
 
 from diffot_lightning.replication import results
-from diffot_lightning.replication.datasets.image_folders import Domains, plain, read_domains
-from diffot_lightning.replication.datasets.images import (
+from diffot_lightning.replication.datasets.tables import OFFICE_31
+from diffot_lightning.replication.image_data import (
     frozen_features,
     read_features,
     simulated_features,
     unpacked,
 )
-from diffot_lightning.replication.datasets.tables import OFFICE_31
+from diffot_lightning.replication.image_folders import Domains, plain, read_domains
 from diffot_lightning.replication.parameters import by_profile, chosen, data_folder, one_of, require
 from diffot_lightning.replication.protocols import networks
 from diffot_lightning.replication.protocols.images import Schedule, train

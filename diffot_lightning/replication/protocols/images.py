@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from diffot_lightning import DiffusionOT
-from diffot_lightning.replication.datasets.image_folders import Domains
-from diffot_lightning.replication.datasets.images import Images
+from diffot_lightning.replication.image_data import Images
+from diffot_lightning.replication.image_folders import Domains
 from diffot_lightning.replication.protocols import networks
 from diffot_lightning.replication.protocols.machine import Machine
 from diffot_lightning.replication.protocols.networks import PlainClassifier

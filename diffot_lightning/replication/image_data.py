@@ -14,8 +14,8 @@ from torchvision.transforms import v2
 from tqdm import tqdm
 
 from diffot_lightning.replication import provenance, results
-from diffot_lightning.replication.datasets.image_folders import Domains, plain, spelt_once, visible
 from diffot_lightning.replication.datasets.tables import read_arrays
+from diffot_lightning.replication.image_folders import Domains, plain, spelt_once, visible
 
 _TO_TENSOR = v2.Compose(
     [
