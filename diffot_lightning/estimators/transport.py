@@ -68,8 +68,13 @@ class DiffusionTransport(BaseEstimator):
 
     Examples
     --------
-    >>> transport = DiffusionTransport().fit(Xs=Xs, ys=ys, Xt=Xt)  # doctest: +SKIP
-    >>> model.fit(transport.transform(Xs=Xs), ys).predict(Xt)  # doctest: +SKIP
+    >>> from sklearn.datasets import make_blobs
+    >>> from sklearn.svm import SVC
+    >>> Xs, ys = make_blobs(60, centers=[(0, 0), (8, 0)], random_state=0)
+    >>> Xt, yt = make_blobs(60, centers=[(5, 4), (13, 4)], random_state=1)
+    >>> transport = DiffusionTransport().fit(Xs=Xs, ys=ys, Xt=Xt)
+    >>> SVC().fit(transport.transform(Xs=Xs), ys).score(Xt, yt)
+    1.0
     """
 
     def __init__(
