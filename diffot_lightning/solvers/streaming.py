@@ -21,7 +21,7 @@ def advanced(
     Parameters
     ----------
     kernel : shape (rows, columns)
-        exp(−cost / λ) for a regulariser λ, with each row scaled to a sum of 1, or else all zeros.
+        exp(−cost / λ) for a regulariser λ, with each row scaled to a sum of 1.
         It is only multiplied by vectors, so none of it is copied.
     weights, shares : shapes (rows,) and (columns,)
         What the rows send and what the columns ask for. Shares are positive.
@@ -33,6 +33,6 @@ def advanced(
         Added to each sum, which bounds the push towards a column that no row wants.
     """
     scaling = potential.exp()
-    sent = weights / (kernel @ scaling).clamp_min_(torch.finfo(kernel.dtype).tiny)
+    sent = weights / (kernel @ scaling)
     sums = torch.addcmul(floor, scaling, kernel.T @ sent)
     return torch.div(shares, sums).log_().add_(potential).mul_(firmness), sums

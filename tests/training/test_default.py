@@ -108,6 +108,9 @@ def by_formula(batch, own, memory):
     random += sum((x - centre).square().sum(1).mean() for x in (source, means[labels]))
     chance = np.log(len(shares))
     mistakes = (plan * chance * (1 - logits.softmax(1) ** (1 / chance))).sum() / len(target)
+    back = (logits / recipe.temperature).softmax(1)
+    trips = (back / back.sum(0)).T @ back  # from each class to each, through the target's rows
+    strayed = 1 - torch.tensor(shares) @ trips.diagonal()
 
     fit = 1 - (own.argmax(1) != labels).double().mean() / (1 - shares @ shares)
     strength = (gauges.fit + (fit - gauges.fit) / recipe.lag) ** recipe.patience
@@ -116,7 +119,7 @@ def by_formula(batch, own, memory):
     misfit = (offset @ offset + (spread**0.5 - variance**0.5) ** 2) / variance
     share = (strength / 5).expm1() / (gauges.acted + strength / 5).expm1()
     strength = strength / (1 + (gauges.misfit + share * (misfit - gauges.misfit)) / recipe.far)
-    return strength * (matched / random + 0.45 * mistakes)
+    return strength * (matched / random + 0.45 * mistakes + recipe.round_trip * strayed)
 
 
 @pytest.mark.parametrize(("present", "squeeze"), [(10, 1), (7, 1), (3, 1), (3, 0.4)])

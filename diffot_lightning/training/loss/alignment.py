@@ -23,7 +23,7 @@ from diffot_lightning.training.loss.outcome import Alignment
 from diffot_lightning.training.loss.presets import TRAINING_TOL, find_preset
 from diffot_lightning.training.loss.published import Objective
 from diffot_lightning.training.loss.recipe import Recipe
-from diffot_lightning.training.loss.relative import Inputs, Relative
+from diffot_lightning.training.loss.relative import FEATURE_WEIGHT, LABEL_WEIGHT, Inputs, Relative
 
 Shares = Sequence[float] | Literal["source"] | None
 
@@ -72,8 +72,8 @@ class AlignmentLoss(nn.Module):
         cost: Cost | None = None,
         solver: Solver | None = None,
         label_loss: LabelLoss | None = None,
-        feature_weight: float = 8.0,
-        label_weight: float = 0.5,
+        feature_weight: float = FEATURE_WEIGHT,
+        label_weight: float = LABEL_WEIGHT,
         *,
         relative: bool = True,
         group: Any = "auto",

@@ -23,6 +23,8 @@ _STEEPNESS = 4  # of both tests: half of a threshold counts as no, and twice it 
 #: A shift skews the predictions more where there are more classes to confuse: by this power of the
 #: log of their number.
 _SKEW_GROWTH = 1.5
+_PAIRED_WEIGHT = 0.45  # of the cross-entropy under the plan, beside the feature term
+_NO_VISITS = 1e-6  # rows: a class that no row visits returns nowhere, and passes no gradient
 _LEAST_BELIEF = 1e-12  # leaves each row a way to every class, in case its own is said to be absent
 
 
@@ -55,20 +57,19 @@ class ByClass(Coupling):
     def neighbors(self) -> int:
         return min(self.recipe.neighbors, max(1, self.shapes()[0] // (_CLASSMATES * self.classes)))
 
-    def weights(self) -> tuple[float, float, float]:
-        """With the constant factors that :meth:`scales` and :meth:`label_term` leave out."""
-        return 1 / math.log(2), self.recipe.source_weight, -math.log(self.classes)
+    def weights(self) -> tuple[float, float]:
+        return 1 / math.log(2), self.recipe.source_weight  # so that the unit is in bits
 
     def first_guesses(self) -> Tensor:
         return self.predicted.detach().exp()
 
     def guesses(self, view: View, target: Tensor, spread: Tensor) -> Tensor:
         scores = self.predicted.detach() * self.recipe.sharpness
-        scores.addcdiv_(view.nearness(target), spread + TINY, value=self.recipe.nearness)
+        scores.addcdiv_(view.nearness(target), spread, value=self.recipe.nearness)
         if self.cost is not None and len(target):
             classes = torch.arange(self.classes, device=target.device)
             scores -= self._extra_cost(view.anchors, classes, target)
-        return scores.nan_to_num_().softmax(1)  # they may overflow while the spread is still 0
+        return scores.nan_to_num_().softmax(1)  # on the first step, the spread is still 0
 
     def stated(self, view: View, labels: Tensor, rows: Tensor) -> Tensor:
         return self.task.distributions(labels)
@@ -84,7 +85,7 @@ class ByClass(Coupling):
         both = _rows_of_one(both.pow_(1 / recipe.reg).add_(_LEAST_BELIEF))
         kernel, remembered = both.tensor_split([len(walked)])
         claimed = remembered.T @ view.weights
-        shares = self.shares + TINY if isinstance(self.shares, Tensor) else view.notes[:, 0]
+        shares = self._wanted(view)
         if self.solver is not None:
             own, older = both.log().mul_(-recipe.reg).tensor_split([len(walked)])
             plan = self._solved(own, older, view, shares)
@@ -100,9 +101,13 @@ class ByClass(Coupling):
         # A class that is short of its share gets it by weighing its own rows more. That is safer
         # than to take rows from other classes, which is all that the potential can do.
         evening = (shares / sums).pow_(held)
-        belief = torch.linalg.vecdot(plan, walked).div_(evening @ sums)
+        belief = torch.einsum("mk,mk->m", plan, walked).div_(evening @ sums)
         plan.mul_(belief[:, None]).mul_(evening)
         return Pairing(plan, potential, claimed, torch.dist(sums, shares, 1))
+
+    def _wanted(self, view: View) -> Tensor:
+        """The target's shares if they were given, and else the source's."""
+        return self.shares + TINY if isinstance(self.shares, Tensor) else view.notes[:, 0]
 
     def _held(self, claimed: Tensor, shares: Tensor, misfit: Tensor) -> Tensor:
         """From 0 to 1: how far the target is taken to have the source's shares.
@@ -119,9 +124,22 @@ class ByClass(Coupling):
         doubted = skewed.div_(misfit.pow(_STEEPNESS).add_(scale))
         return torch.rsub(doubted, 1, alpha=scale)
 
-    def label_term(self, view: View, plan: Tensor) -> Tensor:
-        """Cross-entropy that levels off at chance's, and so lets go of a row paired wrongly."""
-        return plan.flatten() @ (self.predicted / math.log(self.classes)).expm1().flatten()
+    def label_sums(self, view: View, plan: Tensor) -> list[Tensor]:
+        # A cross-entropy that levels off at chance's, and so lets go of a row paired wrongly.
+        fit = plan.flatten() @ (self.predicted / math.log(self.classes)).expm1().flatten()
+        steps = (self.predicted / self.recipe.temperature).softmax(1)
+        return [fit, steps.sum(0), (steps * steps).sum(0)]
+
+    def label_term(self, view: View, sums: list[Tensor], rows: Tensor, weight: float) -> Tensor:
+        """That cross-entropy, and the chance that a walk from a class to a row and back strays.
+
+        The chance is the same whatever a class's share of the target, so it helps where the plan's
+        marginal is wrong. Alone, it is much like minimum class confusion (Jin et al., 2020).
+        """
+        fit, visits, returns = sums
+        trip, paired = weight * self.recipe.round_trip, weight * _PAIRED_WEIGHT
+        strayed = trip + (self._wanted(view) * -trip) @ (returns / (visits + _NO_VISITS))
+        return strayed.add(fit / rows, alpha=-paired * math.log(self.classes))
 
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:
         """Mistakes, so that it does not matter how sharp the user's loss makes the logits."""

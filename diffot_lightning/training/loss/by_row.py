@@ -23,7 +23,7 @@ _REG, _FIRMNESS = 0.15, 0.3
 #: The labels' share of the cost. A row that is paired by its own prediction learns nothing new.
 _OF_LABELS = 0.3
 #: Beside the terms for classes. Pairs of rows are less sure, and so are their labels above all.
-_FEATURE_WEIGHT, _LABEL_WEIGHT = 0.8, 1 / 15
+_FEATURE_WEIGHT, _LABEL_WEIGHT = 0.8, 0.03
 
 
 @dataclass
@@ -36,8 +36,8 @@ class ByRow(Coupling):
         labels, features = self.batch.labels.shape[1], self.batch.source.shape[1]
         return self.recipe.rows, labels + features, 1 + _ANCHORS, labels
 
-    def weights(self) -> tuple[float, float, float]:
-        return _FEATURE_WEIGHT, 0.0, _LABEL_WEIGHT
+    def weights(self) -> tuple[float, float]:
+        return _FEATURE_WEIGHT, 0.0
 
     def first_guesses(self) -> Tensor:
         target = self.batch.target.detach()
@@ -90,13 +90,16 @@ class ByRow(Coupling):
         plan = (own + found).softmax(1)
         return Pairing(plan, potential, shares, torch.dist(sums, shares, 1))
 
-    def label_term(self, view: View, plan: Tensor) -> Tensor:
+    def label_sums(self, view: View, plan: Tensor) -> list[Tensor]:
         if (task := self.batch.task) is None:
-            return plan.new_zeros(())
+            return [plan.new_zeros(())]
         # Against the partners' mean label, which takes no tensor of rows × anchors × outputs.
         mass = plan.sum(1)
         labels = (plan @ view.notes).div_(mass.clamp_min(TINY)[:, None])
-        return mass @ task.paired(labels, self.batch.predictions)
+        return [mass @ task.paired(labels, self.batch.predictions)]
+
+    def label_term(self, view: View, sums: list[Tensor], rows: Tensor, weight: float) -> Tensor:
+        return sums[0] * (weight * _LABEL_WEIGHT) / rows
 
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:
         batch = self.batch

@@ -37,13 +37,14 @@ class View:
 
     @classmethod
     def of(cls, memory: Memory) -> "View":
-        width, present = memory.targets.shape[1], memory.votes[:, 0]
+        rows, votes = memory.targets[1:], memory.votes[1:]  # the ring's first place stays empty
+        width, present = rows.shape[1], votes[:, 0]
         features, mass, notes = memory.anchors.tensor_split([width, width + 1], 1)
         shares = mass[:, 0] / mass.sum().add_(TINY)
         centre, count = features.T @ shares, present.sum().clamp_min_(1)
         anchors, weights = (features - centre).mul_(mass.sign()), present / count
         norms = torch.linalg.vector_norm(anchors, dim=1).square_()
-        targets = Voters.of(memory.targets, memory.votes), weights, memory.targets.T @ weights
+        targets = Voters.of(rows, votes), weights, rows.T @ weights
         return cls(centre, anchors, norms, shares, notes, *targets, count)
 
     def nearness(self, rows: Tensor) -> Tensor:
@@ -84,8 +85,8 @@ class Coupling(ABC):
         return self.recipe.neighbors
 
     @abstractmethod
-    def weights(self) -> tuple[float, float, float]:
-        """What the feature term, its source half and the label term are multiplied by."""
+    def weights(self) -> tuple[float, float]:
+        """What the feature term, and its source half, are multiplied by."""
 
     @abstractmethod
     def first_guesses(self) -> Tensor:
@@ -112,8 +113,12 @@ class Coupling(ABC):
         """The plan for target rows with these walked guesses."""
 
     @abstractmethod
-    def label_term(self, view: View, plan: Tensor) -> Tensor:
-        """How badly the target's predictions fit their partners, summed under the plan."""
+    def label_sums(self, view: View, plan: Tensor) -> list[Tensor]:
+        """What the label term needs from this rank's target rows. It adds up over ranks."""
+
+    @abstractmethod
+    def label_term(self, view: View, sums: list[Tensor], rows: Tensor, weight: float) -> Tensor:
+        """``weight`` times how badly the predictions of this many target rows fit."""
 
     @abstractmethod
     def errors(self, view: View, predictions: Tensor | None) -> Tensor | None:

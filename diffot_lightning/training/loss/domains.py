@@ -64,5 +64,5 @@ class Domains:
 
 def all_finite(tensors: list[Tensor]) -> Tensor:
     """Whether every entry is finite, and so small that a squared distance is too."""
-    norms = torch.stack([torch.linalg.vector_norm(tensor.detach()) for tensor in tensors])
-    return norms @ norms < torch.inf
+    norm = torch.nn.utils.get_total_norm(tensors)
+    return norm < torch.finfo(norm.dtype).max ** 0.5

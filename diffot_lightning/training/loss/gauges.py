@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffot_lightning.training.loss.coupling import TINY, View
 from diffot_lightning.training.loss.recipe import Recipe
-from diffot_lightning.training.loss.terms import Counts
+from diffot_lightning.training.loss.terms import Sums
 
 #: With fewer rows in the memory, the loss is fainter in proportion.
 _ENOUGH_ROWS = 128
@@ -31,26 +31,26 @@ class Gauges(NamedTuple):
     misfit: Tensor
 
     def after(
-        self, counts: Counts, view: View, claimed: Tensor, chance: Tensor | None, recipe: Recipe
+        self, sums: Sums, view: View, claimed: Tensor, chance: Tensor | None, recipe: Recipe
     ) -> tuple[Self, Tensor]:
         """The gauges after a step, and the strength of the loss in it.
 
         ``chance`` is the error of a model that has learnt nothing, or None if errors are unknown.
         """
         # The first batch that has a source row sets the averages, and one with none is ignored.
-        present, rows = counts.source_rows.sign(), counts.source_rows.clamp_min(TINY)
+        present, rows = sums.source_rows.sign(), sums.source_rows.clamp_min(TINY)
         started = self.started.maximum(present)
         first = started - self.started
         rate = first.lerp(present, 1 / recipe.lag)
-        spread = self.spread.lerp(counts.source_norms / rows, first.lerp(present, _SPREAD_RATE))
+        spread = self.spread.lerp(sums.source_norms / rows, first.lerp(present, _SPREAD_RATE))
         if chance is None:
             fit, strength = self.fit, started * recipe.blind
         else:
-            latest = torch.addcdiv(present, counts.errors / rows, chance, value=-1).clamp_min_(0)
+            latest = torch.addcdiv(present, sums.errors / rows, chance, value=-1).clamp_min_(0)
             fit = self.fit.lerp(latest, rate)
             # Pairs made before the source is learnt are arbitrary, and would be locked in.
             strength = fit.pow(recipe.patience).clamp_min_(_FAINTEST)
-        ready = counts.target_rows.minimum(started)  # 0 or 1: whether both domains have rows
+        ready = sums.target_rows.minimum(started)  # 0 or 1: whether both domains have rows
         strength.mul_((view.count / _ENOUGH_ROWS).minimum(ready))
 
         # Once the loss has acted the domains look alike, whatever had set them apart. So a step

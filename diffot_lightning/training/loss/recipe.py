@@ -23,7 +23,7 @@ class Recipe:
     firmness: float = 0.55
     #: The divergence from the source's shares past which the target's predictions say that its
     #: shares are different, in a unit that grows with the number of classes.
-    skew: float = 0.09
+    skew: float = 0.06
     #: The distance between the domains, over the target's spread, past which they are not believed.
     misfit: float = 0.3
     #: The distance between the domains, in the same unit, that halves the loss's strength.
@@ -33,5 +33,8 @@ class Recipe:
     patience: float = 4
     #: How much drawing the source to its own anchors counts, beside drawing the target to them.
     source_weight: float = 3.0
+    #: The weight of the walk from a class to a target row and back, and what softens its steps.
+    round_trip: float = 0.5
+    temperature: float = 2.5
     #: The loss's strength when nothing tells how well the source is learnt.
     blind: float = 0.25

@@ -23,14 +23,14 @@ from diffot_lightning.training.loss.gauges import Gauges
 from diffot_lightning.training.loss.memory import Memory, Recent, seats
 from diffot_lightning.training.loss.outcome import METRICS, Alignment
 from diffot_lightning.training.loss.recipe import Recipe
-from diffot_lightning.training.loss.terms import Counts, Sums, distance_ratio, summed
+from diffot_lightning.training.loss.terms import Pairs, Sums
 
 #: The most target rows that one step brings to the memory, from all ranks together.
 _INTAKE = 512
 #: How many remembered rows a labelled target row counts as, when it is a neighbour.
 _KNOWN_VOTES = 8.0
-#: These bring the two terms to the scale of `AlignmentLoss`'s default weights.
-_FEATURE_SCALE, _LABEL_SCALE = 0.125, 0.9
+#: `AlignmentLoss`'s default weights, at which each term has its coupling's own.
+FEATURE_WEIGHT, LABEL_WEIGHT = 8.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class Inputs:
     known: Domains | None = None
 
     def made_sound(self) -> tuple["Inputs", Tensor]:
-        """These inputs, or zeros that pass no gradient if any is not finite, and which it is."""
+        """These inputs, or zeros that pass no gradient if any is not finite, and which it is.
+
+        The source's predictions only reach the gauges, which such a step leaves as they were.
+        """
         batch, predictions, known = self.batch, self.predictions, self.known
         others = [] if predictions is None else [predictions]
         others += [] if known is None else [known.source, known.labels]
@@ -54,7 +57,6 @@ class Inputs:
         if known is not None:
             source, labels = (t.masked_fill(spoilt, 0) for t in (known.source, known.labels))
             known = replace(known, source=source, labels=labels)
-        predictions = None if predictions is None else predictions.masked_fill(spoilt, 0)
         return Inputs(batch, predictions, known), spoilt
 
 
@@ -79,27 +81,24 @@ class Relative:
         target, guesses, places = self._walk(inputs, coupling, view, rows.detach(), gauges.spread)
         pairing = coupling.pair(view, guesses, memory.potential, gauges.misfit)
         errors = coupling.errors(view, inputs.predictions)
-        totals = coupling.label_term(view, pairing.plan), errors
-        sums, counts = summed(rows, [*places, pairing.plan], view, *totals)
-        pooled, spoilt, after = self._pooled(
-            [*sums, *counts], spoilt, coupling, memory, target, guesses
-        )
-        sums, counts = Sums(*pooled[: len(sums)]), Counts(*pooled[len(sums) :])
+        pairs = Pairs.of(rows, [*places, pairing.plan], view, errors)
+        parts = [*pairs.sums, *coupling.label_sums(view, pairing.plan)]
+        pooled, spoilt, after = self._pooled(parts, spoilt, coupling, memory, target, guesses)
+        sums, label_sums = Sums(*pooled[: len(pairs.sums)]), pooled[len(pairs.sums) :]
 
         chance, unit = coupling.scales(view)
         baseline = None if errors is None else chance
-        gauges, strength = gauges.after(counts, view, pairing.claimed, baseline, self.recipe)
+        gauges, strength = gauges.after(sums, view, pairing.claimed, baseline, self.recipe)
         strength.masked_fill_(spoilt, 0)
         potential = torch.where(spoilt, memory.potential, pairing.potential)
         latest = torch.where(spoilt, memory.gauges, torch.stack(gauges))
         after = replace(after, potential=potential, gauges=latest)
 
-        of_features, of_source, of_labels = coupling.weights()
-        of_features *= self.feature_weight * _FEATURE_SCALE
-        of_labels *= self.label_weight * _LABEL_SCALE
-        ratio = distance_ratio(sums, counts, view.centre, of_source)
-        features = ratio * unit.mul(strength).mul_(of_features)
-        labels = sums.labels * (strength / counts.target_rows.clamp_min(1)).mul_(of_labels)
+        of_features, of_source = coupling.weights()
+        scale = unit.mul(strength).mul_(of_features * self.feature_weight / FEATURE_WEIGHT)
+        features = pairs.feature_term(sums, view.centre, scale, of_source, self.pool.ranks)
+        count, weight = sums.target_rows.clamp_min(1), self.label_weight / LABEL_WEIGHT
+        labels = strength * coupling.label_term(view, label_sums, count, weight)
 
         finite, own = ~spoilt, batch.detach()
         values: list[Any] = [strength, 1, coupling.iterations, pairing.residual]
