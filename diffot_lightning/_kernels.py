@@ -1,8 +1,9 @@
-"""The two dense operations that dominate a step, by the fastest route that torch has."""
+"""The dense operations that dominate a step, by the fastest route that torch has."""
 
 import math
 import platform
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ LOG2_E = math.log2(math.e)
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _WORTH_A_PLAN = 2**22  # multiplications; oneDNN plans each new shape before it runs it
+_MOST_SCANS = 16  # beyond this many neighbours, one top-k beats a scan for each
 
 
 def inner_products(x: Tensor, y: Tensor) -> Tensor:
@@ -34,3 +36,16 @@ def inner_products(x: Tensor, y: Tensor) -> Tensor:
 def exp_(values: Tensor) -> Tensor:
     """``values.exp_()``. Torch's base-2 exponential is several times as fast on the CPU."""
     return values.mul_(LOG2_E).exp2_()
+
+
+def take_least_(values: Tensor, count: int) -> Tensor:
+    """The columns of each row's ``count`` least values, in any order. It uses ``values`` up."""
+    if not values.is_cpu or not 0 < count <= _MOST_SCANS:
+        return values.topk(count, largest=False, sorted=False).indices
+    # A few vectorised scans beat one scalar top-k.
+    array, rows = values.numpy(), np.arange(len(values))
+    found = np.empty((len(rows), count), dtype=np.int64)
+    for k in range(count):
+        found[:, k] = array.argmin(1)
+        array[rows, found[:, k]] = np.inf
+    return torch.from_numpy(found)

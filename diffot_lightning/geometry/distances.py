@@ -4,12 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffot_lightning._kernels import inner_products
+from diffot_lightning._kernels import inner_products, take_least_
 
 METRICS = ("sqeuclidean", "cosine")
 
 _ROUNDING = 100  # a distance under this many roundings of the mean one is taken to be zero
-_MOST_SCANS = 16  # beyond this many neighbours, one top-k beats a scan for each
 
 
 def embed(points: Tensor, metric: str) -> Tensor:
@@ -86,13 +85,4 @@ def typical_rows(points: Tensor, count: int) -> Tensor | slice:
 
 def nearest(distances: Tensor, count: int) -> Tensor:
     """Index each point's ``count`` nearest other points, using up the square ``distances``."""
-    distances.fill_diagonal_(torch.inf)
-    if not distances.is_cpu or not 0 < count <= _MOST_SCANS:
-        return distances.topk(count, largest=False, sorted=False).indices
-    # A few vectorised scans beat one scalar top-k.
-    array, rows = distances.numpy(), np.arange(len(distances))
-    found = np.empty((len(rows), count), dtype=np.int64)
-    for k in range(count):
-        found[:, k] = array.argmin(1)
-        array[rows, found[:, k]] = np.inf
-    return torch.from_numpy(found)
+    return take_least_(distances.fill_diagonal_(torch.inf), count)

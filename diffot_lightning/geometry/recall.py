@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from diffot_lightning._kernels import inner_products
+from diffot_lightning._kernels import inner_products, take_least_
 
 _FAR = 1e30  # beyond any squared distance between finite rows that float32 can square
 #: Squared distances to landmarks count for this much. They are few, so that without it hardly a
@@ -28,9 +28,10 @@ class Voters(NamedTuple):
         norms = torch.linalg.vector_norm(rows, dim=1).square_()  # which copies no row
         return cls(rows, norms.masked_fill_(votes[:, 0] == 0, _FAR), votes)
 
-    def nearness(self, rows: Tensor) -> Tensor:
-        """Half of each of ``rows``' squared norm, less half its squared distance to each voter."""
-        return inner_products(rows, self.rows).sub_(self.norms, alpha=0.5)
+    def remoteness(self, rows: Tensor) -> Tensor:
+        """The squared distances from ``rows`` to the voters, less each row's squared norm."""
+        products = inner_products(rows, self.rows)
+        return torch.add(self.norms, products, alpha=-2, out=products)
 
 
 def as_votes(values: Tensor) -> Tensor:
@@ -60,13 +61,11 @@ def walked(
     landmarks
         More voters, whose values are known to be right.
     """
-    nearness, votes = voters.nearness(rows), voters.votes
+    remoteness, votes = voters.remoteness(rows), voters.votes
     if landmarks is not None:
-        touching = vecdot(rows, rows)[:, None] / 2
-        nearness = torch.cat(
-            [nearness, touching.lerp(landmarks.nearness(rows), _LANDMARK_SCALE)], 1
-        )
-        votes = torch.cat([votes, landmarks.votes])
-    nearest = nearness.topk(neighbors, sorted=False).indices
+        touching = -vecdot(rows, rows)[:, None]
+        closer = touching.lerp(landmarks.remoteness(rows), _LANDMARK_SCALE)
+        remoteness, votes = torch.cat([remoteness, closer], 1), torch.cat([votes, landmarks.votes])
+    nearest = take_least_(remoteness, neighbors)
     weight, total = votes[nearest].sum(1).tensor_split([1], 1)
     return total.add(values, alpha=stay).div_(weight + stay)

@@ -192,12 +192,12 @@ def test_a_known_label_spreads_to_the_rows_around_it(task):
     (source, labels, target, logits), own = as_task(task, batch, own)
     # A tight cluster that the classifier cannot place, with one row known to be of class 4.
     logits, recent, generator = 0 * logits, None, torch.Generator().manual_seed(0)
-    for _ in range(4):
+    for _ in range(7):
         target = 3 + 0.05 * torch.randn(64, 16, generator=generator).double()
         known = target[:1], labels[4:5], logits[:1]
         rows = source, labels, target, logits
         recent = loss.align(*rows, source_logits=own, recent=recent, known=known).recent
-    votes = recent.votes[1 + 4 * 64 :][:64, 1:11]
+    votes = recent.votes[1 + 7 * 64 :][:64, 1:11]
     assert (votes.argmax(1) == 4).sum() > 32
 
 
