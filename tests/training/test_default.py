@@ -380,3 +380,11 @@ def test_many_outputs_need_no_tensor_of_rows_by_rows_by_outputs(task, relative):
             features[0], labels[0], features[1], labels[1]
         )
     assert 128 * 1024 < largest.entries < 16 * 128 * 1024
+
+
+def test_with_no_feature_term_the_features_get_no_gradient():
+    batch, own = batch_of(0)
+    value = AlignmentLoss(feature_weight=0)(*batch, source_logits=own)
+    gradients = torch.autograd.grad(value, [batch[0], batch[2], batch[3]], allow_unused=True)
+    assert gradients[:2] == (None, None)
+    assert gradients[2].any()

@@ -81,6 +81,8 @@ class Relative:
         target, guesses, places = self._walk(inputs, coupling, view, rows.detach(), gauges.spread)
         pairing = coupling.pair(view, guesses, memory.potential, gauges.misfit)
         errors = coupling.errors(view, inputs.predictions)
+        # Even a gradient of zeros would be as large as a segmenter's whole map of features.
+        rows = rows if self.feature_weight else rows.detach()
         pairs = Pairs.of(rows, [*places, pairing.plan], view, errors)
         parts = [*pairs.sums, *coupling.label_sums(view, pairing.plan)]
         pooled, spoilt, after = self._pooled(parts, spoilt, coupling, memory, target, guesses)
