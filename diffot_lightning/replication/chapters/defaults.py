@@ -183,7 +183,6 @@ def constant_table(runs: pd.DataFrame) -> pd.DataFrame:
     """The effect of halving and of doubling each constant, by least squares within tasks."""
     if runs.empty:
         return runs
-    runs = runs[runs.firmness < 2]  # doubled, it is over 1, where Sinkhorn's update diverges
     changes = {"Halved": 0.5, "Doubled": 2}
     effects = [runs[name] == factor for name in CONSTANTS for factor in changes.values()]
     design = np.column_stack([*effects, pd.get_dummies(runs.task)]).astype(float)

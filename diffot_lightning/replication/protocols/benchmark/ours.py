@@ -90,6 +90,7 @@ class _WithoutLabels(Aligned):
 ABLATIONS: dict[str, dict[str, Any]] = {
     IN_THE_LOOP: {},
     "no walk": {"neighbors": 0},
+    "no round trip": {"round_trip": 0},
     "no distances in the step across": {"nearness": 0},
     "not slowed by a large shift": {"far": _NEVER},
     "always held to the source's shares": {"skew": _NEVER},
@@ -116,6 +117,7 @@ def train_varied(folder: Path, task: Task, method: str, seed: int) -> dict[str, 
     """One run with each constant halved, kept or doubled at random. ``method`` names the draw."""
     draws = random.Random(f"{task.name} {method}")
     factors = {name: draws.choice([0.5, 1, 2]) for name in CONSTANTS}
+    factors["firmness"] = min(factors["firmness"], 1)  # over 1, Sinkhorn's update diverges
     changes = {name: type(value)(value * factors[name]) for name, value in CONSTANTS.items()}
     return _changed(folder, task, seed, **changes) | factors
 
