@@ -262,12 +262,13 @@ def test_it_waits_until_the_source_is_learnt_however_flat_the_logits():
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("part", [0, 2])
+@pytest.mark.parametrize("part", [0, 2, 3, 4])
 def test_a_step_that_is_not_finite_changes_nothing(task, part):
     loss, (batch, own) = AlignmentLoss(label_loss=task), as_task(task, *batch_of(0))
-    memory, spoilt = loss.align(*batch, source_logits=own).recent, list(batch)
-    spoilt[part] = batch[part] + torch.tensor([np.nan] + [0] * 63)[:, None]
-    result = loss.align(*spoilt, source_logits=own, recent=memory)
+    memory, spoilt = loss.align(*batch, source_logits=own).recent, [*batch, own]
+    part = 0 if spoilt[part] is None else part  # with no task, there are no predictions
+    spoilt[part] = spoilt[part] + torch.tensor([np.nan] + [0] * 63)[:, None]
+    result = loss.align(*spoilt[:4], source_logits=spoilt[4], recent=memory)
     assert (result.loss, result.finite, result.plan) == (0, False, None)
     assert all(g.eq(0).all() for g in torch.autograd.grad(result.loss, [batch[0], batch[2]]))
     torch.testing.assert_close(stored(result.recent), stored(memory), atol=0, rtol=0)
