@@ -80,9 +80,8 @@ class Report:
                 _warn(
                     name,
                     f"{prefix(name)}mass peaked at {float(peak):.2g}. The loss waits until the "
-                    "model fits the source and its predictions on the target bear the plan out, "
-                    f"which {steps} steps did not bring. Train for longer, or check that the "
-                    "target has the source's classes and preprocessing.",
+                    f"model fits the source, which {steps} step(s) did not bring. Train for "
+                    "longer, or check that the model can learn the source by itself.",
                 )
 
     def _look(self) -> None:
