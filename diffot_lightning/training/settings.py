@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -28,14 +28,13 @@ class Settings:
     default_loss: bool
 
     def losses_for(self, wiring: Wiring) -> dict[str, AlignmentLoss]:
-        """The losses, less the default's feature term where positions have a label term.
+        """The losses, less the default's feature term and round trip where positions have labels.
 
-        Drawing positions to their classes' means harms a segmenter on both domains, as the book's
-        chapter on segmentation reports.
+        Each of the two harms a segmenter, as the book's chapter on segmentation reports.
         """
         if not (self.default_loss and wiring.by_position) or wiring.task is None:
             return self.losses
         losses = {name: copy(loss) for name, loss in self.losses.items()}
         for loss in losses.values():
-            loss.feature_weight = 0
+            loss.feature_weight, loss.recipe = 0, replace(loss.recipe, round_trip=0)
         return losses
