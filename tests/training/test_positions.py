@@ -1,5 +1,7 @@
 """Maps and sequences: pooled as the head reads them, or aligned position by position."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,7 +83,7 @@ def test_a_segmenters_batch_norm_takes_each_domain_by_itself_and_keeps_the_targe
     assert_same(net, expected)
 
 
-def test_by_position_the_default_has_no_feature_term_and_a_loss_that_is_given_keeps_its_own():
+def test_by_position_the_default_has_one_term_and_a_loss_that_is_given_keeps_its_own():
     def fitted(loss):
         net = segmenter()
         module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
@@ -89,7 +91,9 @@ def test_by_position_the_default_has_no_feature_term_and_a_loss_that_is_given_ke
         return torch.nn.utils.parameters_to_vector(net.parameters())
 
     default = fitted(None)
-    assert torch.equal(default, fitted(AlignmentLoss(feature_weight=0)))
+    plain = AlignmentLoss(feature_weight=0)
+    plain.recipe = replace(plain.recipe, round_trip=0)
+    assert torch.equal(default, fitted(plain))
     assert not torch.equal(default, fitted(AlignmentLoss()))
     assert not torch.equal(default, fitted(AlignmentLoss(feature_weight=0, label_weight=0)))
 
