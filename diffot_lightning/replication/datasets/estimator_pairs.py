@@ -18,7 +18,13 @@ from sklearn.impute import SimpleImputer
 from diffot_lightning.replication.datasets import digits
 from diffot_lightning.replication.datasets import eeg as eeg_data
 from diffot_lightning.replication.datasets import wbt as wbt_data
-from diffot_lightning.replication.datasets.tables import OFFICE_31, SURF, read_surf, read_table
+from diffot_lightning.replication.datasets.tables import (
+    OFFICE_31,
+    SURF,
+    read_arrays,
+    read_surf,
+    read_table,
+)
 from diffot_lightning.replication.parameters import require
 
 DESIGN = (
@@ -107,8 +113,7 @@ def _digits(folder: Path) -> Pairs:
 
 def _census(folder: Path) -> Pairs:
     """UCI Adult, between the sexes and between its two largest races."""
-    X, y, sex = read_table(file := folder / "shifts/adult.npz")
-    race = read_table(file, "race")[0]
+    X, y, sex, race = read_arrays(file := folder / "shifts/adult.npz", "X", "y", "domain", "race")
     by_sex = _pairs(X, y, sex, permutations(("Male", "Female"), 2))
     return by_sex | _pairs(X, y, race, permutations(("White", "Black"), 2)), (file,)
 
