@@ -17,6 +17,7 @@ TASKS = {
     "DRIVE→CHASE": ("drive", "chase"),
     "CHASE→DRIVE": ("chase", "drive"),
     "USPS→MNIST scenes": ("usps", "mnist"),
+    "MNIST→USPS scenes": ("mnist", "usps"),
 }
 #: The label of a pixel outside the camera's field of view.
 IGNORED = 255
