@@ -69,7 +69,7 @@ class FirstStep:
                 f"The ranks' first batches point to different tasks: {[task for task, _ in told]}. "
                 "Name yours with loss=AlignmentLoss(label_loss=...)."
             )
-        passes = found.passes
+        passes = found.passes if self.settings.default_loss else replace(found.passes, matched=None)
         if passes.wiring.measured is not None:
             passes.wiring = replace(passes.wiring, measured=fmean(scale for _, scale in told))
         self.supply.pattern(self.probe.loaded, found.roles)

@@ -12,6 +12,9 @@ from diffot_lightning.training.replay.passes import Guests, Passes, Reading, Rea
 from diffot_lightning.training.replay.stage import Step
 from diffot_lightning.training.target.supply import Supply
 
+#: What a gap of 1 between a segmenter's first statistics costs, in units of the step's own loss.
+_GAP_WEIGHT = 3.0
+
 
 @dataclass(frozen=True)
 class Drawn:
@@ -60,7 +63,8 @@ def aligned_step(
         return Outcome(output)
 
     source, labelled, alignments = readings.source, readings.labelled, {}
-    total: Any = source.loss
+    own: Any = source.loss
+    total = own
     few = None if labelled is None else labelled.rows
     known = None if few is None else (few.features, few.labels, few.predictions)
     for name, target in readings.targets.items():
@@ -77,6 +81,8 @@ def aligned_step(
         # The default loss is in the units of the task's. A published one has its own weights.
         scale = source.scale if losses[name].relative else 1.0
         total = _plus(total, alignment.loss, scale * weight / len(losses))
+        if (gap := readings.gaps[name]) is not None:
+            total = _plus(total, gap * own.detach().abs(), _GAP_WEIGHT * weight / len(losses))
         alignments[name] = alignment.detach()
     if labelled is not None and labelled.loss is not None:
         total = _plus(total, labelled.loss, _share(labelled, source, passes) * weight)

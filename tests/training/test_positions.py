@@ -9,7 +9,9 @@ import transformers
 from torch import nn
 
 from diffot_lightning import AlignmentLoss, CrossEntropy, DiffusionOT
+from diffot_lightning.training.replay.moments import Moments
 from diffot_lightning.training.replay.positions import SAMPLE, Sampler
+from diffot_lightning.training.replay.trace import Trace
 from tests.training.dense import (
     by_keywords,
     rows,
@@ -83,6 +85,46 @@ def test_a_segmenters_batch_norm_takes_each_domain_by_itself_and_keeps_the_targe
     assert_same(net, expected)
 
 
+@pytest.mark.parametrize("xt", [XT, XT[..., :3]], ids=["one call", "two"])
+def test_the_default_draws_a_segmenters_first_statistics_together(xt):
+    net, alignment, steps = segmenter(), cross_entropy_alone(), iter([0, 3, 3])
+    net[1] = nn.BatchNorm2d(4).double()
+
+    def total(net):
+        given = net[0](XS), net[0](xt)
+        source, target = (net[1](maps) for maps in given)
+        features = rows(source), MASKS.flatten(), rows(target), rows(net[2](target))
+        own = F.cross_entropy(logits := net[2](source), MASKS)
+        a, b = ((rows(maps).var(0, correction=0) + 1e-5).sqrt() for maps in given)
+        means = rows(given[0]).mean(0) - rows(given[1]).mean(0)
+        gap = ((means**2 + (a - b) ** 2) / (a**2 + b**2)).mean()
+        paired = alignment(*features, source_logits=rows(logits))
+        return own + paired + next(steps) * own.item() * gap  # the first step is being watched
+
+    expected = descend(net, total, steps=3)
+    module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
+    trainer(DiffusionOT(loader(xt)), max_steps=3).fit(module, loader(XS, MASKS))
+    torch.testing.assert_close(list(net.parameters()), list(expected.parameters()))
+
+
+def test_a_large_maps_statistics_come_from_a_grid_of_its_positions():
+    torch.manual_seed(0)
+    norm, source, target = nn.BatchNorm3d(1), Trace(), Trace()
+    moments, volume = Moments(norm), torch.randn(1, 1, 40, 50, 60, requires_grad=True)
+    for trace, given in (source, volume), (target, 3 * torch.randn(1, 1, 30, 30, 30) + 2):
+        with moments.noting(trace):
+            norm(given)
+    (gap := moments.gap(source, target)).backward()
+    assert gap.item() == pytest.approx((2**2 + (3 - 1) ** 2) / (1 + 3**2), rel=0.1)
+    assert 1000 < volume.grad.count_nonzero() < 5000
+
+
+def cross_entropy_alone():
+    loss = AlignmentLoss(feature_weight=0)
+    loss.recipe = replace(loss.recipe, round_trip=0)
+    return loss
+
+
 def test_by_position_the_default_has_one_term_and_a_loss_that_is_given_keeps_its_own():
     def fitted(loss):
         net = segmenter()
@@ -91,9 +133,7 @@ def test_by_position_the_default_has_one_term_and_a_loss_that_is_given_keeps_its
         return torch.nn.utils.parameters_to_vector(net.parameters())
 
     default = fitted(None)
-    plain = AlignmentLoss(feature_weight=0)
-    plain.recipe = replace(plain.recipe, round_trip=0)
-    assert torch.equal(default, fitted(plain))
+    assert torch.equal(default, fitted(cross_entropy_alone()))
     assert not torch.equal(default, fitted(AlignmentLoss()))
     assert not torch.equal(default, fitted(AlignmentLoss(feature_weight=0, label_weight=0)))
 

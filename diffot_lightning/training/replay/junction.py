@@ -64,6 +64,11 @@ class Junction:
                         seat.trace.calls.setdefault(layer, []).append(theirs)
                     calls[number].share = own
 
+    def parted(self, joined: Tensor) -> dict[Trace, Tensor]:
+        """While the joined call runs: each batch's rows of one of its tensors."""
+        seated = {seat.trace: seat.share.of(joined) for seat in self.seats if seat.share}
+        return {self.source: self.shares[0].of(joined)} | seated
+
     def seat_of(self, trace: Trace) -> Seat | None:
         """The seat of a replay's batch, if that was joined."""
         return next((seat for seat in self.seats if seat.trace is trace and seat.share), None)

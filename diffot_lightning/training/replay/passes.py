@@ -13,6 +13,7 @@ from diffot_lightning.training.base import batches
 from diffot_lightning.training.base.patching import kept_randomness
 from diffot_lightning.training.replay.hints import path_of
 from diffot_lightning.training.replay.junction import Junction
+from diffot_lightning.training.replay.moments import Moments
 from diffot_lightning.training.replay.norms import Norms, untracked
 from diffot_lightning.training.replay.positions import Rows
 from diffot_lightning.training.replay.screen import Screen
@@ -47,6 +48,8 @@ class Readings:
     source: Reading
     targets: dict[str, Rows]
     labelled: Reading | None
+    #: How far each target's first statistics are from the source's, where they are to be matched.
+    gaps: dict[str, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Passes:
         The module that all batches can share a call of, if there is one.
     nothing
         No rows, for a batch that the step skips. Every rank must still take part in the plan.
+    matched
+        The batch norm at which the domains' statistics are drawn together, if there is one.
     """
 
     stage: Stage
@@ -80,6 +85,7 @@ class Passes:
     entries: list[nn.Module]
     junction: nn.Module | None
     nothing: Rows
+    matched: nn.Module | None
 
     def run(
         self, step: Step, source: Any, guests: Guests, *, rehearse: bool
@@ -90,6 +96,7 @@ class Passes:
         leaves the guests no trace, not even on batch norm or on the random draws.
         """
         screen, junction = Screen(self.entries), None
+        moments = Moments(self.matched if self.matched and self.matched.training else None)
         loaded, traces = [*guests.targets.values()], [Trace(self._enough) for _ in guests.targets]
         if guests.labelled is not None:
             loaded, traces = [*loaded, guests.labelled], [*traces, Trace()]
@@ -102,20 +109,31 @@ class Passes:
                 junction = Junction(self.junction, self.stage.device, trace)
                 for batch, theirs in zip(prepared, traces, strict=True):
                     self.stage.replay(step, batch, screen.applied(), junction.collecting(theirs))
-            source = self._run_source(step, source, trace, junction, screen, rehearse)
+            untouched = batches.shallow(source)
+            with (
+                self._as_host(trace, junction, screen, rehearse),
+                moments.noting(trace, junction),
+                trace.watching([*self.wiring.watched, *self.norms.watched]),
+            ):
+                source = Run(untouched, trace, step(source))
         if loss_of(source.output) is None:
             return source.output, None
 
         runs = []
         for batch, theirs in zip(prepared, traces, strict=True):
             inside = self._as_guest(source.trace, theirs, junction, rehearse), screen.applied()
-            runs.append(self._replay(step, batch, theirs, *inside))
+            runs.append(self._replay(step, batch, theirs, *inside, moments.noting(theirs)))
         targets = {
             name: screen.marked(self._read_target(run, guests.seed))
             for name, run in zip(guests.targets, runs, strict=False)
         }
         labelled = None if guests.labelled is None else self.read_source(runs[-1], guests.seed + 1)
-        return source.output, Readings(self.read_source(source, guests.seed + 2), targets, labelled)
+        gaps = {
+            name: moments.gap(source.trace, theirs)
+            for name, theirs in zip(guests.targets, traces, strict=False)
+        }
+        own = self.read_source(source, guests.seed + 2)
+        return source.output, Readings(own, targets, labelled, gaps)
 
     def read_target(self, step: Step, loaded: Any) -> Rows:
         """The rows of a target batch by itself, as the module is now."""
@@ -148,16 +166,10 @@ class Passes:
             parts.append(f"batch norm uses {whose or 'separate'} statistics")
         return "; ".join(parts)
 
-    def _run_source(
-        self,
-        step: Step,
-        batch: Any,
-        trace: Trace,
-        junction: Junction | None,
-        screen: Screen,
-        rehearse: bool,
-    ) -> Run:
-        untouched = batches.shallow(batch)
+    @contextmanager
+    def _as_host(
+        self, trace: Trace, junction: Junction | None, screen: Screen, rehearse: bool
+    ) -> Iterator[None]:
         with ExitStack() as stack:
             if self.wiring.differentiates:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -167,9 +179,7 @@ class Passes:
             if junction is not None:
                 stack.enter_context(screen.applied(junction.shares))
                 stack.enter_context(junction.joining())
-            with trace.watching([*self.wiring.watched, *self.norms.watched]):
-                output = step(batch)
-        return Run(untouched, trace, output)
+            yield
 
     @contextmanager
     def _as_guest(

@@ -73,7 +73,15 @@ class Arrangement:
         norms = Norms(layers, others, self.statistics, "separate" if apart else "source")
         rows = self.wiring.read(self.seen.lineage, self.seen.batch, self.seen.total, 0)
         assert rows is not None
-        return Passes(self.stage, self.wiring, norms, self._entries(), junction, rows.emptied())
+        places = self._entries(), junction, rows.emptied(), self._matched()
+        return Passes(self.stage, self.wiring, norms, *places)
+
+    def _matched(self) -> nn.Module | None:
+        """A segmenter's first batch norm that has weights before it."""
+        first = next((visit for visit in self.normed if visit.given.depth), None)
+        if first is None or first.in_checkpoint or not self.wiring.by_position:
+            return None
+        return first.module
 
     def _entries(self) -> list[nn.Module]:
         """The layers with weights that the inputs reach first."""
