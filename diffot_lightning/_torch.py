@@ -56,6 +56,11 @@ def multiply_each(targets: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(targets, factor)
 
 
+def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """``get_total_norm`` for tensors of one type and device, which need none of its sorting."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm([t.detach() for t in tensors])))
+
+
 def in_reentrant_checkpoint() -> bool:
     """Whether this runs in an autograd Function's forward, where tensors have no history."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

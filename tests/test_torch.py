@@ -48,6 +48,7 @@ def test_operations_on_many_tensors_and_on_their_insides():
     _torch.copy_each(tensors, [torch.ones(2), torch.ones(3)])
     _torch.multiply_each(tensors, torch.tensor(3.0))
     assert torch.cat(tensors).tolist() == [3] * 5
+    assert _torch.total_norm([*tensors, torch.ones(4, 0)]) == pytest.approx(45**0.5)
     assert _torch.base_of(tensors[0][:1]) is tensors[0]
     twice = torch.sparse_coo_tensor([[1, 1]], [2.0, 5.0], check_invariants=True)
     assert _torch.sparse_values(twice).tolist() == [2, 5]

@@ -43,7 +43,7 @@ class Guard:
         values = [
             _torch.sparse_values(g) if g.is_sparse else g for g in local if not g.is_complex()
         ]
-        keep = self._finite | nn.utils.get_total_norm(values).isfinite()
+        keep = self._finite | (nn.utils.get_total_norm(values) < torch.inf)
         # As whole numbers, since 0 times NaN is NaN.
         for size in {value.element_size() for value in values}:
             bits = [value.view(_INTEGERS[size]) for value in values if value.element_size() == size]

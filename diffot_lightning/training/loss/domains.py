@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from diffot_lightning._torch import total_norm
 from diffot_lightning.training.loss.label_losses import LabelLoss
 
 
@@ -64,5 +65,5 @@ class Domains:
 
 def all_finite(tensors: list[Tensor]) -> Tensor:
     """Whether every entry is finite, and so small that a squared distance is too."""
-    norm = torch.nn.utils.get_total_norm(tensors)
+    norm = total_norm(tensors)
     return norm < torch.finfo(norm.dtype).max ** 0.5

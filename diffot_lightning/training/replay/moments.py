@@ -57,4 +57,5 @@ def _thinned(maps: Tensor) -> Tensor:
     """An even grid of each image's positions."""
     axes = maps.ndim - 2
     stride = math.ceil((math.prod(maps.shape[2:]) / _POSITIONS) ** (1 / max(axes, 1)))
-    return at_least_float32(maps[(..., *[slice(None, None, stride)] * axes)])
+    steps = (slice(None),) * 2 + (slice(None, None, stride),) * axes
+    return at_least_float32(maps[steps])
