@@ -14,6 +14,9 @@ from diffot_lightning.training.target.supply import Supply
 
 #: What a gap of 1 between a segmenter's first statistics costs, in units of the step's own loss.
 _GAP_WEIGHT = 3.0
+#: A labelled target row's weight in the user's loss, beside a source row's. The same few come round
+#: at every step, and at full weight would be learnt by heart.
+_KNOWN_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,9 @@ def _plus(total: Tensor, term: Tensor, factor: Tensor | float) -> Tensor:
 
 
 def _share(labelled: Reading, source: Reading, passes: Passes) -> Any:
-    """How much the labelled rows' loss counts: their share of all the rows that have labels.
-
-    A few rows come round at every step, and at the source's weight would be learnt by heart.
-    """
+    """How much the labelled rows' loss counts, going by their share of the rows with labels."""
     own, others = len(labelled.rows.features), len(source.rows.features)
-    share = own / max(own + others, 1)
+    share = _KNOWN_WEIGHT * own / max(own + others, 1)
     if passes.wiring.task is None:
         return share
     # A loss that sums over rows has another scale on a batch of another size.

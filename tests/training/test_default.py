@@ -67,13 +67,15 @@ TASKS = [
 ]
 
 
-def after(loss, steps, **options):
+def after(loss, steps, labelled=0, **options):
     """The last of some steps, each with the memory of the one before."""
     recent = None
     for seed in range(steps):
         batch, own = batch_of(seed, **options)
         batch, own = as_task(loss.label_loss or CrossEntropy(), batch, own)
-        result = loss.align(*batch, source_logits=own, recent=recent)
+        rows, logits = (part if part is None else part[:labelled] for part in batch[2:])
+        known = (rows, logits.argmax(1), logits) if labelled else None
+        result = loss.align(*batch, source_logits=own, recent=recent, known=known)
         recent = result.recent
     return result
 
@@ -156,6 +158,15 @@ def test_missing_classes_are_left_out_unless_a_squeeze_could_explain_them():
     assert mass_from(after(AlignmentLoss(), 12, present=3), 3) < 0.05
     assert mass_from(after(AlignmentLoss(), 12, present=3, squeeze=0.4), 3) > 0.15
     assert mass_from(after(AlignmentLoss(), 4, rows=500), 3) == pytest.approx(0.7, abs=0.1)
+
+
+def test_labelled_rows_make_the_predicted_shares_believed_whatever_the_squeeze():
+    pushed = [
+        mass_from(after(AlignmentLoss(), 12, labelled, present=3, squeeze=0.4), 3)
+        for labelled in (1, 20)
+    ]
+    assert pushed[0] > 0.15
+    assert pushed[1] < 0.05
 
 
 def test_given_shares_set_the_plans_marginal():

@@ -170,7 +170,7 @@ def test_a_step_adds_one_collective(ranks):
 
 def test_one_labelled_row_serves_every_rank(ranks):
     def total(net):
-        return one_process(net) + F.cross_entropy(net(XT[:1]), YS[:1]) / 7
+        return one_process(net) + F.cross_entropy(net(XT[:1]), YS[:1]) / 14
 
     assert_weights(ranks("labelled"), descend(mlp(), total))
 

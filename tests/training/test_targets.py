@@ -46,13 +46,12 @@ def test_each_target_has_its_own_plan_and_logs(named):
 
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_labelled_rows_train_through_the_step_by_their_share(reduction, rows):
+def test_labelled_rows_train_through_the_step_by_half_their_share(reduction, rows):
     known, labels, size = KNOWN[:rows], KNOWN_LABELS[:rows], 12 if reduction == "sum" else 1
 
     def total(net):
-        own = F.cross_entropy(net(XS), YS) + F.cross_entropy(net(known), labels) * rows / (
-            12 + rows
-        )
+        share = rows / (12 + rows) / 2
+        own = F.cross_entropy(net(XS), YS) + share * F.cross_entropy(net(known), labels)
         return size * own + class_term(net.body(XS), YS, net.body(XT), net(XT))
 
     def step(module, batch):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffot_lightning.training.loss.coupling import TINY, View
 from diffot_lightning.training.loss.recipe import Recipe
-from diffot_lightning.training.loss.terms import Sums
+from diffot_lightning.training.loss.terms import KNOWN_MASS, Sums
 
 #: With fewer rows in the memory, the loss is fainter in proportion.
 _ENOUGH_ROWS = 128
@@ -15,6 +15,9 @@ _ENOUGH_ROWS = 128
 _UNMOVED = 5.0
 #: A larger misfit says no more, and a single one must not outweigh all the other steps.
 _MOST_MISFIT = 10.0
+#: What is left of the misfit when a step has a labelled target row for each anchor. A classifier
+#: that trains on the target is not misled by the shift, so its predicted shares are believed.
+_LEFT_BY_LABELS = 0.02
 _FAINTEST = 1e-3  # too faint to matter, and still a gradient that shows the wiring to be sound
 _SPREAD_RATE = 0.1  # about as quick as the memory is to forget, at usual batch sizes
 
@@ -58,7 +61,8 @@ class Gauges(NamedTuple):
         step = strength / _UNMOVED
         acted = self.acted + step
         share = step.expm1_().div_(acted.expm1().add_(TINY))
-        misfit = self.misfit.lerp(_misfit(view, claimed, spread), share)
+        left = torch.pow(_LEFT_BY_LABELS ** (1 / (KNOWN_MASS * len(claimed))), sums.known)
+        misfit = self.misfit.lerp(_misfit(view, claimed, spread).mul_(left), share)
         # The further apart they were, the likelier the pairs are wrong, and the slower we go.
         slowed = torch.rsub(misfit, 1, alpha=-1 / recipe.far)  # 1 + misfit / far
         return type(self)(started, fit, spread, acted, misfit), strength.div_(slowed)

@@ -23,7 +23,7 @@ from diffot_lightning.training.loss.gauges import Gauges
 from diffot_lightning.training.loss.memory import Memory, Recent, seats
 from diffot_lightning.training.loss.outcome import METRICS, Alignment
 from diffot_lightning.training.loss.recipe import Recipe
-from diffot_lightning.training.loss.terms import Pairs, Sums
+from diffot_lightning.training.loss.terms import KNOWN_MASS, Pairs, Sums
 
 #: The most target rows that one step brings to the memory, from all ranks together.
 _INTAKE = 512
@@ -139,7 +139,7 @@ class Relative:
         if inputs.known is not None:
             labels, kept = inputs.known.labels, inputs.known.labelled
             sure = as_votes(coupling.stated(view, labels, known)).mul_(_KNOWN_VOTES)
-            own = coupling.places(view, labels, known)
+            own = coupling.places(view, labels, known) * KNOWN_MASS
             sure, own = (t if kept is None else t * kept[:, None] for t in (sure, own))
             places, landmarks = [*places, own], Voters.of(known, sure)
         guesses, asked = coupling.guesses(view, target, spread), coupling.neighbors()

@@ -12,6 +12,8 @@ from diffot_lightning.training.loss.coupling import TINY, View
 
 #: Features that differ by less than this share of their squared size differ only by rounding.
 _ROUNDING = 1e-10
+#: How many source rows a labelled target row counts as. It alone ties the domains for certain.
+KNOWN_MASS = 3.0
 
 
 class Sums(NamedTuple):
@@ -30,6 +32,8 @@ class Sums(NamedTuple):
     source_norms: Tensor
     errors: Tensor
     target_rows: Tensor
+    #: The mass of the target rows that have labels.
+    known: Tensor
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ class Pairs:
         target = rows.T @ masses[1], partners[first:].sum(0)
         source = mass[:n].sum(), mass[:n] @ squares[:n]
         errors = rows.new_zeros(()) if errors is None else errors
-        sums = Sums(masses.sum(1), norms, distances, *target, *source, errors, rows.new_full((), m))
+        counts = rows.new_full((), m), mass[n:first].sum()
+        sums = Sums(masses.sum(1), norms, distances, *target, *source, errors, *counts)
         return cls(rows, partners, sides, masses, sums)
 
     def feature_term(
