@@ -12,8 +12,6 @@ from diffot_lightning.training.replay.passes import Guests, Passes, Reading, Rea
 from diffot_lightning.training.replay.stage import Step
 from diffot_lightning.training.target.supply import Supply
 
-#: What a gap of 1 between a segmenter's first statistics costs, in units of the step's own loss.
-_GAP_WEIGHT = 3.0
 #: A labelled target row's weight in the user's loss, beside a source row's. The same few come round
 #: at every step, and at full weight would be learnt by heart.
 _KNOWN_WEIGHT = 0.5
@@ -85,7 +83,8 @@ def aligned_step(
         scale = source.scale if losses[name].relative else 1.0
         total = _plus(total, alignment.loss, scale * weight / len(losses))
         if (gap := readings.gaps[name]) is not None:
-            total = _plus(total, gap * own.detach().abs(), _GAP_WEIGHT * weight / len(losses))
+            # A gap of 1 doubles the step's own loss, whatever its units.
+            total = _plus(total, gap * own.detach().abs(), weight / len(losses))
         alignments[name] = alignment.detach()
     if labelled is not None and labelled.loss is not None:
         total = _plus(total, labelled.loss, _share(labelled, source, passes) * weight)

@@ -67,27 +67,24 @@ def test_a_segmenter_equals_the_hand_written_loop(name):
 
 
 @pytest.mark.parametrize("xt", [XT, XT[..., :3]], ids=["one call", "two"])
-def test_a_segmenters_batch_norm_takes_each_domain_by_itself_and_keeps_the_targets(xt):
-    net, steps = segmenter(), iter([0.1, 0.0])
+def test_a_segmenters_batch_norm_takes_each_domain_by_itself(xt):
+    net = segmenter()
     net[1] = nn.BatchNorm2d(4).double()
 
     def total(net):
-        net[1].momentum = next(steps)  # the first step is the user's own, as it is being watched
-        source, net[1].momentum = net[:2](XS), 0.1
-        target = net[:2](xt)
+        source, target = net[:2](XS), net[:2](xt)
         alignment = class_term(rows(source), MASKS.flatten(), rows(target), rows(net[2](target)))
         return F.cross_entropy(net[2](source), MASKS) + alignment
 
     expected = descend(net, total)
     module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
     trainer(aligning(loader(xt))).fit(module, loader(XS, MASKS))
-    expected[1].num_batches_tracked = net[1].num_batches_tracked
     assert_same(net, expected)
 
 
 @pytest.mark.parametrize("xt", [XT, XT[..., :3]], ids=["one call", "two"])
 def test_the_default_draws_a_segmenters_first_statistics_together(xt):
-    net, alignment, steps = segmenter(), cross_entropy_alone(), iter([0, 3, 3])
+    net, alignment, steps = segmenter(), cross_entropy_alone(), iter([0, 1, 1])
     net[1] = nn.BatchNorm2d(4).double()
 
     def total(net):

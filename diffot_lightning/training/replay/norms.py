@@ -78,8 +78,7 @@ class Norms:
     layers: list[nn.Module]
     #: The module's other batch norms, which only the source may change.
     others: list[nn.Module]
-    #: "target" is "separate" with running statistics that only the target updates.
-    statistics: Literal["source", "joint", "separate", "target"]
+    statistics: Literal["source", "joint", "separate"]
     #: Whose a batch takes that was not joined to the source's.
     unjoined: Literal["source", "separate"]
 
@@ -101,9 +100,6 @@ class Norms:
             apart += self.active
         if self.statistics == "source":
             trace.batch_norm = partial(_by_the_first_batch, shares)
-        if self.statistics == "target":
-            kept = [norm.running_mean for norm in self.active]
-            trace.batch_norm = partial(_tracking_the_target, shares, kept)
         with split([] if self.statistics == "joint" else apart, shares):
             yield
 
@@ -128,17 +124,6 @@ def _by_the_first_batch(shares: list[Share], args: Any, kwargs: Any) -> Tensor:
     if not shares or not call["training"] or call["running_mean"] is None:
         return F.batch_norm(*args, **kwargs)
     return normalised_by_first(len(call["input"]) * shares[0].stop // shares[0].total, call)
-
-
-def _tracking_the_target(shares: list[Share], kept: list[Any], args: Any, kwargs: Any) -> Tensor:
-    call = options_of(args, kwargs)
-    if not any(call["running_mean"] is mean for mean in kept):
-        return F.batch_norm(*args, **kwargs)
-    source, *others = _parted(call["input"], shares) if shares else [call["input"]]
-    calls: list[dict[str, Any]] = [{"input": source, "running_mean": None, "running_var": None}]
-    calls += [{"input": other} for other in others]
-    parts = [F.batch_norm(**call | changes) for changes in calls]
-    return torch.cat(parts) if others else parts[0]
 
 
 def _parted(joined: Tensor, shares: list[Share]) -> tuple[Tensor, ...]:

@@ -162,8 +162,8 @@ class Passes:
             name = path_of(self.stage.module, self.junction) or "forward"
             parts.append(f"both domains share one call of {name!r}")
         if self.norms.active:
-            whose = {"source": "the source's", "joint": "joint"}.get(self.norms.statistics)
-            parts.append(f"batch norm uses {whose or 'separate'} statistics")
+            whose = "the source's" if self.norms.statistics == "source" else self.norms.statistics
+            parts.append(f"batch norm uses {whose} statistics")
         return "; ".join(parts)
 
     @contextmanager

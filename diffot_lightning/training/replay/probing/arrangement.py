@@ -45,7 +45,7 @@ class Arrangement:
         # The backward pass runs a checkpointed norm again, where nothing can tell its rows apart.
         # Over the pixels of whole images, statistics tell of the camera more than of the classes.
         if self.wiring.by_position:
-            return "separate" if self.checkpointed else "target"
+            return "separate"
         return "joint" if self.checkpointed else "source"
 
     def passes(self, inputs_of: Callable[[nn.Module], Any]) -> Passes:
@@ -69,7 +69,7 @@ class Arrangement:
             )
         layers = list(dict.fromkeys(visit.module for visit in self.normed))
         others = [norm for norm in self.norms if norm not in layers]
-        apart = self.statistics in ("separate", "target") or self.checkpointed
+        apart = self.statistics == "separate" or self.checkpointed
         norms = Norms(layers, others, self.statistics, "separate" if apart else "source")
         rows = self.wiring.read(self.seen.lineage, self.seen.batch, self.seen.total, 0)
         assert rows is not None
