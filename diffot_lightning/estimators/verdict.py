@@ -20,10 +20,9 @@ _RECOUNTS = 8  # counts have settled by then
 # How dear it is to contradict the counts of a fully trusted model, against departing from the
 # sources' shares. Extra classes also fit the sub-clusters of a partial target, so it exceeds 1.
 _CONTRADICTING = 2
-# Counts, in total variation from the sources' shares: the share of rows that evening out relabels.
-_UNEVEN = 0.05
-_LOPSIDED = 0.3  # a shift alone seldom skews a trusted model's counts further
-_DECISIVE = 1  # nats a row, by which a move must then win
+# Nats a row, for relabelling all of a near target. From 2 to 6 it changes the mean gain by a point.
+_OVERTURNING = 4
+_FAR = 1  # nats a row that the unmoved classes of a far target forfeit, however tight they are
 
 _ALONG_CLASSES = 5  # a squared gap in a random direction exceeds this many means 1 time in 40
 _SMALL = 1  # variances within a class. A larger gap carries rows across classes, so staying fails
@@ -88,14 +87,16 @@ def judge_vectors(
 
     best = max([plain, *(pairer.pair(start, recount=True) for start in starts)], key=merit)
 
-    # Near the sources, uneven counts may be the truth. A move must then beat the unmoved labels.
-    gain = pairer.tightness(best.codes) - pairer.tightness(unmoved) - doubt
-    skews = np.abs(guesses - mixture.shares).sum(1) / 2
-    uneven = overlap.is_among and skews.max() > _UNEVEN
-    lopsided = trust * skews[1] > _LOPSIDED
-    if (uneven and gain <= 0) or (lopsided and gain <= contradiction(best) + _DECISIVE):
-        return Shift(mixture.shares, None)
-    return Shift(best.shares, mixture.matching(moments, best.shares), metric=best.metric)
+    # Near the sources, their counts may be the truth, and the winner must pay for overturning them.
+    gain = pairer.tightness(best.codes) - pairer.tightness(unmoved)
+    overturned = np.abs(best.shares - counted).sum() / 2
+    if gain > nearness * (doubt + _OVERTURNING * overturned) - (1 - nearness) * _FAR:
+        return Shift(best.shares, mixture.matching(moments, best.shares), metric=best.metric)
+    # A move in the counted shares overturns nothing. But errors in them would spoil a scale for
+    # each feature, and would set the one threshold between two classes.
+    if mixture.scaling == "all" and len(counted) > 2:
+        return Shift(counted, mixture.matching(moments, counted))
+    return Shift(mixture.shares, None)
 
 
 def move(mixture: Mixture, rows: np.ndarray, shares: np.ndarray) -> Shift:

@@ -8,6 +8,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
 
 from diffot_lightning import DiffusionTransport, TransportClassifier
+from diffot_lightning.replication.datasets.estimator_pairs import READERS
 
 
 def halves(load):
@@ -171,3 +172,21 @@ def test_a_target_of_few_classes_is_not_cut_up_along_its_sub_clusters():
     Xs = centres[ys] + 0.5 * rng.normal(size=(360, 20))
     Xt = centres[yt] + styles[yt, np.arange(300) % 5] + 0.5 * rng.normal(size=(300, 20))
     assert TransportClassifier().fit(Xs, ys).adapt(Xt).score(Xt, yt) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "pair", "least"),
+    [
+        ("census", "Male→Female", -0.01),  # the counts are true, and the classes overlap
+        ("new subjects", "subject01→subject16", -0.01),  # tighter classes, with wrong names
+        ("surf", "amazon→dslr", 0.08),  # too noisy for any account to win
+        ("digits", "usps→mnist", 0.15),
+    ],
+)
+def test_counts_are_overturned_only_on_evidence_and_wide_rows_move_without_that(
+    data_dir, name, pair, least
+):
+    Xs, ys, Xt, yt = READERS[name](data_dir)[0][pair]
+    model = TransportClassifier().fit(Xs, ys)
+    before = model.score(Xt, yt)
+    assert model.adapt(Xt).score(Xt, yt) >= before + least
