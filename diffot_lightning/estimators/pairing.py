@@ -93,6 +93,11 @@ class Pairer:
         volume = np.log(whitener.diagonal()).sum() - ridge * np.square(whitener).sum() / 2
         return float(logsumexp(logs, 1).mean() + volume - means.size / distinct)
 
+    @property
+    def axes(self) -> int:
+        """On how many axes :meth:`tightness` judges."""
+        return self._scene[0].shape[1]
+
     @cached_property
     def _scene(self) -> tuple[np.ndarray, int]:
         """The target on as many of its main axes as its rows can fill, and how many rows differ."""

@@ -20,9 +20,10 @@ _RECOUNTS = 8  # counts have settled by then
 # How dear it is to contradict the counts of a fully trusted model, against departing from the
 # sources' shares. Extra classes also fit the sub-clusters of a partial target, so it exceeds 1.
 _CONTRADICTING = 2
-# Nats a row, for relabelling all of a near target. From 2 to 6 it changes the mean gain by a point.
-_OVERTURNING = 4
-_FAR = 1  # nats a row that the unmoved classes of a far target forfeit, however tight they are
+_PLANE = 2  # on so few axes, even the right classes are no tighter than any straight cut
+# Counts, in total variation from the sources' shares. A shift seldom skews a trusted model's more.
+_LOPSIDED = 1 / 3
+_DECISIVE = 1  # nats a row, by which a move must then win
 
 _ALONG_CLASSES = 5  # a squared gap in a random direction exceeds this many means 1 time in 40
 _SMALL = 1  # variances within a class. A larger gap carries rows across classes, so staying fails
@@ -87,14 +88,18 @@ def judge_vectors(
 
     best = max([plain, *(pairer.pair(start, recount=True) for start in starts)], key=merit)
 
-    # Near the sources, their counts may be the truth, and the winner must pay for overturning them.
-    gain = pairer.tightness(best.codes) - pairer.tightness(unmoved)
-    overturned = np.abs(best.shares - counted).sum() / 2
-    if gain > nearness * (doubt + _OVERTURNING * overturned) - (1 - nearness) * _FAR:
+    # Near the sources, their counts may be the truth. The winner pays for overturning them, the
+    # more so as each axis is a chance to look tighter. Far away, their classes are mere guesses.
+    overturning = _relabelled(best.shares, counted) * np.log(max(pairer.axes / _PLANE, 1))
+    price = nearness * (doubt + overturning) - (1 - nearness) * np.log(len(counted))
+    # Extra classes would fit a target that lacks some, by cutting up those that it has.
+    if partial := trust * _relabelled(counted, mixture.shares) > _LOPSIDED:
+        price = max(price, doubt + contradiction(best) + _DECISIVE)
+    if pairer.tightness(best.codes) - pairer.tightness(unmoved) > price:
         return Shift(best.shares, mixture.matching(moments, best.shares), metric=best.metric)
-    # A move in the counted shares overturns nothing. But errors in them would spoil a scale for
-    # each feature, and would set the one threshold between two classes.
-    if mixture.scaling == "all" and len(counted) > 2:
+    # A move in the counted shares overturns nothing. But errors in them would give rows to a
+    # missing class, spoil a scale for each feature, or set the one threshold between two classes.
+    if not partial and mixture.scaling == "all" and len(counted) > 2:
         return Shift(counted, mixture.matching(moments, counted))
     return Shift(mixture.shares, None)
 
@@ -113,6 +118,11 @@ def judge_covariances(mixture: Mixture, rows: np.ndarray, known: np.ndarray | No
         return Shift(mixture.shares, None)
     shares = mixture.shares if known is None else known
     return Shift(shares, mixture.matching(moments, shares))
+
+
+def _relabelled(shares: np.ndarray, others: np.ndarray) -> float:
+    """The least share of the rows that must change class, to turn one set into the other."""
+    return np.abs(shares - others).sum() / 2
 
 
 def _recount(mixture: Mixture, probe: np.ndarray, moments: Moments) -> np.ndarray:

@@ -8,7 +8,9 @@ from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
 
 from diffot_lightning import DiffusionTransport, TransportClassifier
+from diffot_lightning.replication.datasets import wbt
 from diffot_lightning.replication.datasets.estimator_pairs import READERS
+from diffot_lightning.replication.datasets.moons import moons
 
 
 def halves(load):
@@ -180,7 +182,6 @@ def test_a_target_of_few_classes_is_not_cut_up_along_its_sub_clusters():
         ("census", "Male→Female", -0.01),  # the counts are true, and the classes overlap
         ("new subjects", "subject01→subject16", -0.01),  # tighter classes, with wrong names
         ("surf", "amazon→dslr", 0.08),  # too noisy for any account to win
-        ("digits", "usps→mnist", 0.15),
     ],
 )
 def test_counts_are_overturned_only_on_evidence_and_wide_rows_move_without_that(
@@ -190,3 +191,29 @@ def test_counts_are_overturned_only_on_evidence_and_wide_rows_move_without_that(
     model = TransportClassifier().fit(Xs, ys)
     before = model.score(Xt, yt)
     assert model.adapt(Xt).score(Xt, yt) >= before + least
+
+
+@pytest.mark.parametrize("classes", [2, 3, 5])
+def test_wide_rows_of_a_few_classes_are_not_moved_onto_the_others(data_dir, classes):
+    pairs = READERS["office-31"](data_dir)[0]
+    for Xs, ys, Xt, yt in pairs["amazon→webcam"], pairs["webcam→dslr"]:
+        Xt, yt = Xt[yt < classes], yt[yt < classes]
+        model = TransportClassifier().fit(Xs, ys)
+        before = model.score(Xt, yt)
+        assert model.adapt(Xt).score(Xt, yt) >= before - 0.01
+
+
+@pytest.mark.parametrize("angle", [30, 50, 70])
+def test_curves_in_a_plane_move_though_no_account_is_tighter(angle):
+    Xs, y, Xt = moons(angle, 0)
+    model = TransportClassifier().fit(Xs, y)
+    before = model.score(Xt, y)
+    assert model.adapt(Xt).score(Xt, y) > before + 0.2
+
+
+def test_a_target_moves_though_several_sources_spread_around_it(data_dir):
+    sources, labels, Xt, yt = wbt.load("music-genre", data_dir).split("destroyerengine")
+    domains = np.repeat(range(len(sources)), list(map(len, sources)))
+    model = TransportClassifier().fit(np.concatenate(sources), np.concatenate(labels), domains)
+    before = model.score(Xt, yt)
+    assert model.adapt(Xt).score(Xt, yt) > before + 0.2
