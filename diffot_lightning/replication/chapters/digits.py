@@ -119,9 +119,10 @@ def run(
 
 
 def study(task: str) -> str:
-    """The recorded study that the book shows: the paper's protocol if there is one."""
+    """The recorded study that the book shows: the paper's protocol, once it has all its seeds."""
     paper = f"digits/paper/{task}"
-    return f"digits/cpu/{task}" if results.recorded(paper).empty else paper
+    seeds = per_seed(results.recorded(paper), method="diffusion")
+    return paper if len(seeds) >= PAPER_SEEDS else f"digits/cpu/{task}"
 
 
 def comparison() -> pd.DataFrame:
