@@ -39,10 +39,12 @@ def _own_forward(kind: Any) -> Any:
     return getattr_static(kind, "forward")  # a script module's fails if it is read from the class
 
 
-def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
+@contextmanager
+def around(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Route a module's ``forward`` through ``wrapper(module, forward, args, kwargs)``.
 
     Unlike a hook, this also sees ``module.forward(x)`` called directly, and can skip the call.
+    ``forward`` is the one found on entry, so wrappers nest in the order that they are entered.
     """
     kind: Any = type(module)
     forward = module.forward
@@ -53,7 +55,8 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> Any:
             return type(self).forward(self, *args, **kwargs)
         return wrapper(module, forward, args, kwargs)
 
-    return shadowed(module, "forward", MethodType(routed, module))
+    with shadowed(module, "forward", MethodType(routed, module)):
+        yield
 
 
 class RandomState:
