@@ -46,7 +46,7 @@ def test_the_peers_and_the_default_meet_on_the_same_pairs():
 
 
 def test_the_findings_name_each_groups_lead_and_harms():
-    index = pd.MultiIndex.from_product([["surf", "gas"], ["a"]], names=["data set", "pair"])
+    index = pd.MultiIndex.from_product([["pacs", "gas"], ["a"]], names=["data set", "pair"])
     pairs = pd.DataFrame(50.0, index, ["no adaptation", "default", *estimator_peers.PEERS])
     pairs["default"], pairs["CORAL"] = [46, 60], [52, 53]
     fresh, _, design = estimator_peers.findings(pairs).splitlines()

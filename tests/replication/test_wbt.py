@@ -84,5 +84,5 @@ SHORT = pytest.mark.xfail(reason="94.7 against 96.87; POT gives 94.5 to 95.1")
 def test_music_speech_is_within_two_points_of_the_supplement(data_dir, target):
     benchmark = wbt_data.load("music-speech", data_dir)
     score = partial(wbt.score_fold, benchmark, "music-speech", "wbt", target)
-    scores = [score(fold, trees=100)["accuracy"] for fold in wbt_data.FOLDS]
+    scores = [score(fold, trees=wbt.PAPER_TREES)["accuracy"] for fold in wbt_data.FOLDS]
     assert np.mean(scores) == pytest.approx(wbt.TABLE_1["music-speech"][target].mean, abs=2)
