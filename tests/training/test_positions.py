@@ -104,6 +104,17 @@ def test_the_default_draws_a_segmenters_first_statistics_together(xt):
     torch.testing.assert_close(list(net.parameters()), list(expected.parameters()))
 
 
+def test_a_batch_norm_that_only_comes_after_deeper_layers_is_left_alone():
+    def fitted(loss):
+        net = segmenter()
+        net[1] = nn.Sequential(nn.Tanh(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).double()
+        module = Plain(net, lambda m, b: F.cross_entropy(m.net(b[0]), b[1]))
+        trainer(DiffusionOT(loader(XT), loss=loss), max_steps=3).fit(module, loader(XS, MASKS))
+        return torch.nn.utils.parameters_to_vector(net.parameters())
+
+    assert torch.equal(fitted(None), fitted(cross_entropy_alone()))
+
+
 def test_a_large_maps_statistics_come_from_a_grid_of_its_positions():
     torch.manual_seed(0)
     norm, source, target = nn.BatchNorm3d(1), Trace(), Trace()

@@ -1,4 +1,4 @@
-"""How far apart two domains are where they reach a segmenter's first batch norm.
+"""How far apart two domains are at the batch norm after a segmenter's first layer.
 
 A model keeps one set of statistics. Closing this gap teaches its first layer to ignore a camera's
 colour and contrast, so that the set serves both domains. Deeper statistics are left alone, since

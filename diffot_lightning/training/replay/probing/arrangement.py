@@ -77,8 +77,8 @@ class Arrangement:
         return Passes(self.stage, self.wiring, norms, *places)
 
     def _matched(self) -> nn.Module | None:
-        """A segmenter's first batch norm that has weights before it."""
-        first = next((visit for visit in self.normed if visit.given.depth), None)
+        """The batch norm that follows a segmenter's first layer, if one does."""
+        first = next((visit for visit in self.normed if visit.given.depth == 1), None)
         if first is None or first.in_checkpoint or not self.wiring.by_position:
             return None
         return first.module
