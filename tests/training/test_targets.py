@@ -121,6 +121,12 @@ def test_bad_arguments_are_named(arguments, message):
         trainer(DiffusionOT(**{"target": TARGET} | arguments)).fit(Plain(mlp()), SOURCE)
 
 
+@pytest.mark.parametrize("target", [[XT, XT], [XT, XT[1:]], [XT.numpy()], (XS, YS)])
+def test_a_list_of_whole_tensors_is_not_taken_for_rows(target):
+    with pytest.raises(ValueError, match="Name several targets in a dict"):
+        trainer(DiffusionOT(target)).fit(Plain(mlp()), SOURCE)
+
+
 def test_logs_carry_the_epoch_and_the_bar_shows_the_mass(tmp_path):
     fit = trainer(aligning(TARGET), logger=CSVLogger(tmp_path), log_every_n_steps=1, max_steps=4)
     fit.fit(Plain(mlp()), loader(XS, YS, batch_size=6))

@@ -120,6 +120,8 @@ def _like_the_source(data: Any, source: Any, rows: int, blind: Blind | None) -> 
         source = DataLoader(TensorDataset(Tensor()), rows)
     iterable, batched = isinstance(data, IterableDataset), source.batch_sampler is not None
     collate = collate_of(source) if batched else default_collate
+    if batched and collate is default_collate:
+        _check_rows(data, source)
     ready_made = False
     if iterable or not batched or (blind is None and collate is not default_collate):
         ours, theirs = some_items(DataLoader(data), 1), some_items(source, 1)
@@ -142,6 +144,19 @@ def _like_the_source(data: Any, source: Any, rows: int, blind: Blind | None) -> 
         multiprocessing_context=source.multiprocessing_context,
         persistent_workers=source.persistent_workers,
     )
+
+
+def _check_rows(data: Any, source: DataLoader[Any]) -> None:
+    """Raise if ``data`` lists whole arrays of rows, which could be targets or batches."""
+    first = data[0] if isinstance(data, list | tuple) else None
+    if not isinstance(first, Tensor | np.ndarray) or first.ndim < 2 or len(first) == 1:
+        return
+    if any(_axes(item) == first.ndim - 1 for item in some_items(source, 1)):
+        raise ValueError(
+            f"A list is read as the target's rows, but its first item, of shape "
+            f"{tuple(first.shape)}, has one axis more than a source row. Name several targets in a "
+            "dict, put inputs and labels in a TensorDataset, or join batches with torch.cat."
+        )
 
 
 def _axes(item: Any) -> int:
