@@ -96,9 +96,10 @@ class DiffusionOT(Callback):
         target_forward: Callable[[Any, Any], Any] | None = None,
         score_rows: int = 2048,
     ) -> None:
-        for data in (*by_name(target).values(), labelled_target):
+        given = [("target", data) for data in by_name(target).values()]
+        for argument, data in (*given, ("labelled_target", labelled_target)):
             if data is not None and not isinstance(data, str):
-                check_target(data)
+                check_target(data, argument)
         if target is None:
             raise TypeError("target= must be a DataLoader or a Dataset of unlabelled rows.")
         if labelled_target is not None and target_forward is not None:
@@ -214,7 +215,7 @@ class DiffusionOT(Callback):
 
     def _settings(self) -> Settings:
         targets, shares = by_name(self.target), self.class_shares
-        if not isinstance(shares, Mapping):
+        if not (isinstance(shares, Mapping) and all(isinstance(name, str) for name in shares)):
             shares = dict.fromkeys(targets, shares)
         elif unknown := shares.keys() - targets.keys():
             raise ValueError(

@@ -110,8 +110,10 @@ def test_shares_reach_the_loss_and_leave_the_users_own_loss_as_it_was():
         ({"class_shares": [1, -1, 1]}, "negative"),
         ({"class_shares": [1, 1]}, "3"),
         ({"class_shares": {"night": [1, 1, 1]}}, "names"),
+        ({"class_shares": pd.Series({"cat": 1, "dog": 1, "emu": 1})}, "every class's index"),
+        ({"class_shares": {0: 1, 2: 1}}, "every class's index"),
         ({"target": {"": TARGET}}, "must name"),
-        ({"labelled_target": TensorDataset(KNOWN[:0])}, "empty"),
+        ({"labelled_target": TensorDataset(KNOWN[:0])}, "labelled_target is empty"),
         ({"labelled_target": TensorDataset(KNOWN)}, "labelled_target="),
         ({"labelled_target": SOURCE, "target_forward": print}, "must not run twice"),
     ],
@@ -119,6 +121,36 @@ def test_shares_reach_the_loss_and_leave_the_users_own_loss_as_it_was():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         trainer(DiffusionOT(**{"target": TARGET} | arguments)).fit(Plain(mlp()), SOURCE)
+
+
+@pytest.mark.parametrize(
+    "shares", [pd.Series([2, 2, 2, 0, 1, 1]).value_counts(), {2: 3, 0: 1, 1: 2}]
+)
+def test_shares_with_an_index_are_read_by_it(shares):
+    assert AlignmentLoss(class_shares=shares).class_shares == pytest.approx([1 / 6, 2 / 6, 3 / 6])
+    nets = mlp(), mlp()
+    for net, given in zip(nets, (shares, [1, 2, 3]), strict=True):
+        trainer(DiffusionOT(TARGET, class_shares=given)).fit(Plain(net), SOURCE)
+    assert_same(*nets)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target": pd.DataFrame(XT.numpy())}, "DataFrame"),
+        ({"labelled_target": {"night": SOURCE}}, "labelled_target= must be .* not dict"),
+    ],
+)
+def test_a_table_or_a_dict_is_not_indexed_as_if_it_held_rows(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        DiffusionOT(**{"target": TARGET} | arguments)
+
+
+def test_a_target_in_another_floating_type_takes_the_sources():
+    nets = mlp(), mlp()
+    for net, target in zip(nets, (XT.float().numpy(), XT.float().double()), strict=True):
+        trainer(DiffusionOT(target)).fit(Plain(net), SOURCE)
+    assert_same(*nets)
 
 
 @pytest.mark.parametrize("target", [[XT, XT], [XT, XT[1:]], [XT.numpy()], (XS, YS)])

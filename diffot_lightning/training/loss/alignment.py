@@ -61,7 +61,8 @@ class AlignmentLoss(nn.Module):
         groups of at most 4,096 rows a side. Gradients are scaled for averaging over ranks.
     class_shares
         The target's class proportions, if you know them even roughly: a number for each class, in
-        any unit, with 0 for one that is absent. ``"source"`` says that they are the source's.
+        any unit, with 0 for one that is absent. A dict or a Series is read by its indices.
+        ``"source"`` says that they are the source's.
     """
 
     #: The constants of a relative loss.
@@ -275,6 +276,14 @@ class AlignmentLoss(nn.Module):
 def _checked_shares(shares: Any) -> Shares:
     if shares is None or (isinstance(shares, str) and shares == "source"):
         return None if shares is None else "source"
+    if hasattr(shares, "items"):  # pandas' value_counts, for one, is not in the classes' order
+        given = dict(shares.items())
+        if given.keys() != set(range(len(given))):
+            raise ValueError(
+                f"class_shares has the keys {[*given][:20]}. Give every class's index, from 0, "
+                "with a share of 0 for one that is absent."
+            )
+        shares = [given[index] for index in range(len(given))]
     values = np.asarray(shares.tolist() if isinstance(shares, Tensor) else shares)
     if values.dtype.kind not in "biuf" or values.ndim != 1:
         problem = "is no list of numbers"

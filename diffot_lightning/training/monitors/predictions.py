@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from diffot_lightning._tensors import at_least_float32, check_count
 from diffot_lightning.training.base.batches import mapped
 from diffot_lightning.training.base.patching import kept_randomness, seeded
+from diffot_lightning.training.target.loaders import check_target
 
 Model = Callable[[Any], Any]
 
@@ -40,8 +41,7 @@ def count_target(target: Any) -> int:
             f"target must be a Dataset with a length, whose rows can be found again by index, not "
             f"{type(target).__name__}. Put some rows of a stream in a list."
         )
-    if not len(target):
-        raise ValueError("target is empty.")
+    check_target(target)
     return len(target)
 
 

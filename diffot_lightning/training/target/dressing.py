@@ -35,6 +35,8 @@ class Dress:
         for path, value in self.fields.items():
             if found.get(path) is None:
                 found[path] = None if path in self.roles.inputs else stand_in(value, *shapes)
+            elif _is_real_tensor(value) and _is_real_tensor(found[path]):
+                found[path] = found[path].to(value.dtype)  # NumPy's default is not torch's
         return batches.replaced(self.model, found)
 
     def places(self, target: Any) -> dict[Path, Path]:
@@ -149,3 +151,7 @@ def _kind(value: Any) -> tuple[str, int]:
 
 def _is_real(value: Any) -> bool:
     return "float" in str(getattr(value, "dtype", type(value)))
+
+
+def _is_real_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

@@ -31,26 +31,37 @@ EMPTY = "The target is empty. Give target= at least one unlabelled sample, on ev
 
 #: How many items must fit together before a loader of single rows is asked for whole batches.
 _TRIED = 8
+#: These can be iterated over, but what they yield is no row.
+_NO_ROWS = str | bytes | Set | dict
 
 
-def check_target(target: Any) -> None:
-    """Raise if ``target`` is plainly unusable."""
+def check_target(target: Any, argument: str = "target") -> None:
+    """Raise if ``target``, which was passed as ``argument``, is plainly unusable."""
     data: Any = target.dataset if isinstance(target, DataLoader) else target
     if runs_out(data):
-        raise TypeError("target= is an iterator, which runs out. Pass a DataLoader or a Dataset.")
+        raise TypeError(
+            f"{argument}= is an iterator, which runs out. Pass a DataLoader or a Dataset."
+        )
+    if hasattr(data, "iloc") and data.ndim == 2:
+        raise TypeError(
+            f"{argument}= is a DataFrame, whose items are its columns. Make it a tensor or a "
+            "Dataset, as you did the source."
+        )
     if _is_indexed(data):
         if len(data) == 0:
-            raise ValueError(EMPTY)
-    elif data is target and (not isinstance(data, Iterable) or isinstance(data, str | bytes | Set)):
+            raise ValueError(
+                f"The {argument} is empty. Give {argument}= at least one row, on every rank."
+            )
+    elif data is target and (not isinstance(data, Iterable) or isinstance(data, _NO_ROWS)):
         raise TypeError(
-            "target= must be a DataLoader, a Dataset with a length or the name of a datamodule "
-            f"method, not {type(data).__name__}."
+            f"{argument}= must be a DataLoader, a Dataset with a length or the name of a "
+            f"datamodule method, not {type(data).__name__}."
         )
 
 
 def _is_indexed(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
-    return indexed and not isinstance(data, IterableDataset | str | bytes)
+    return indexed and not isinstance(data, IterableDataset | _NO_ROWS)
 
 
 def first_loader(loaders: Any) -> Any:
