@@ -29,7 +29,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     # Two images of each class are the fewest with which the source's walk can move at all.
-    "cpu": Scale(18, 96, "centre", 60, "A-W", 1, {"batch_size": 2 * 31}),
+    "cpu": Scale(18, 96, "centre", 240, "A-W", 1, {"batch_size": 2 * 31}),
     # At these batch sizes, 1,000 steps pass over the largest domain 11 to 33 times.
     "paper": Scale(50, 224, "ten-crops", 1000, "", 3, {}),
 }
