@@ -183,15 +183,14 @@ def constant_table(runs: pd.DataFrame) -> pd.DataFrame:
     """The effect of halving and of doubling each constant, by least squares within tasks."""
     if runs.empty:
         return runs
-    runs = runs[runs.firmness < 2]  # doubled, it is over 1, where Sinkhorn's update diverges
-    changes, names = {"Halved": 0.5, "Doubled": 2}, [name for name in CONSTANTS if name in runs]
+    changes, names = {"Halved": 0.5, "Doubled": 2}, list(CONSTANTS)
     effects = [runs[name] == factor for name in names for factor in changes.values()]
     design = np.column_stack([*effects, pd.get_dummies(runs.task)]).astype(float)
     fitted = np.linalg.lstsq(design, runs.score)[0]
     noise = np.square(runs.score - design @ fitted).sum() / (len(runs) - design.shape[1])
     errors = np.sqrt(noise * np.linalg.pinv(design.T @ design).diagonal()[: len(effects)])
     table = pd.DataFrame(fitted[: len(effects)].reshape(-1, 2), names, list(changes))
-    table.loc["firmness", "Doubled"] = np.nan
+    table.loc["firmness", "Doubled"] = np.nan  # it never is
     return table.assign(**{"Standard error": errors.reshape(-1, 2).max(1)})
 
 
