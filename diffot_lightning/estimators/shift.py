@@ -72,8 +72,7 @@ class Mixture:
 
         Unless ``fully``, they move only as far as they differ beyond noise.
         """
-        centre = shares @ self.means
-        wanted = np.maximum(shares @ self._squares - centre**2, 0)
+        centre, wanted = self._mixed(shares)
         factor: np.ndarray | float = 1.0
         if self.scaling == "all" and wanted.any() and moments.variance.any():
             factor = float(np.sqrt(wanted.sum() / moments.variance.sum()))
@@ -83,6 +82,15 @@ class Mixture:
         noise = wanted.sum() * (1 / moments.size + np.square(self.weights_for(shares)).sum())
         kept = 0 if fully or self.scaling == "none" else noise / max(gap @ gap, noise, 1e-300)
         return Affine(factor, centre + kept * gap - moments.mean * factor)
+
+    def stretch(self, moments: Moments, shares: np.ndarray) -> float:
+        """How unlike a domain's variances are the sources' in these ``shares``."""
+        return float(np.linalg.norm(_log_ratios(self._mixed(shares)[1], moments.variance)[1]))
+
+    def _mixed(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each feature's mean and variance."""
+        centre = shares @ self.means
+        return centre, np.maximum(shares @ self._squares - centre**2, 0)
 
     def _factors(
         self,
@@ -94,10 +102,9 @@ class Mixture:
     ) -> np.ndarray:
         """Each feature's factor, drawn towards 1 where heavy tails or few rows make it unsure."""
         factors = np.ones(len(wanted))
-        varied = (wanted > 1e-12 * wanted.max()) & (moments.variance > 0)
+        varied, logs = _log_ratios(wanted, moments.variance)
         if not varied.any():
             return factors
-        logs = np.log(wanted[varied] / moments.variance[varied])
         if not fully:
             rows = self.probe_rows
             squares = np.square(self.rows[rows][:, varied] - centre[varied]) / wanted[varied]
@@ -132,3 +139,9 @@ class Mixture:
         order = order[np.argsort(self.codes[order], kind="stable")]
         turns = np.arange(len(order)) - np.searchsorted(self.codes[order], self.codes[order])
         return order[np.argsort(turns, kind="stable")[: self.probe_size]]
+
+
+def _log_ratios(wanted: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which features vary on both sides, and the logs of the ratios of their variances."""
+    varied = (wanted > 1e-12 * wanted.max()) & (variance > 0)
+    return varied, np.log(wanted[varied] / variance[varied])

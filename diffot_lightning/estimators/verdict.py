@@ -20,6 +20,7 @@ _RECOUNTS = 8  # counts have settled by then
 # How dear it is to contradict the counts of a fully trusted model, against departing from the
 # sources' shares. Extra classes also fit the sub-clusters of a partial target, so it exceeds 1.
 _CONTRADICTING = 2
+_STRETCHED = 4 / 3  # short of this, a shift that rescales features can favour either by chance
 _PLANE = 2  # on so few axes, even the right classes are no tighter than any straight cut
 # Counts, in total variation from the sources' shares. A shift seldom skews a trusted model's more.
 _LOPSIDED = 1 / 3
@@ -87,6 +88,10 @@ def judge_vectors(
         return pairer.tightness(account.codes) - price
 
     best = max([plain, *(pairer.pair(start, recount=True) for start in starts)], key=merit)
+
+    # However far a target has shifted, its variances may still show that the counts are right.
+    if mixture.stretch(moments, best.shares) > _STRETCHED * mixture.stretch(moments, counted):
+        return Shift(mixture.shares, None)
 
     # Near the sources, their counts may be the truth. The winner pays for overturning them, the
     # more so as each axis is a chance to look tighter. Far away, their classes are mere guesses.

@@ -203,6 +203,15 @@ def test_wide_rows_of_a_few_classes_are_not_moved_onto_the_others(data_dir, clas
         assert model.adapt(Xt).score(Xt, yt) >= before - 0.01
 
 
+@pytest.mark.parametrize("digit", [0, 4, 6])
+def test_one_class_with_a_large_offset_is_not_spread_over_the_others(digit):
+    Xs, ys, Xt, yt = halves(load_digits)
+    Xt = Xt[yt == digit] + 1.5 * Xs.std(0) * np.random.default_rng(0).normal(size=Xs.shape[1])
+    model, yt = TransportClassifier().fit(Xs, ys), yt[yt == digit]
+    before = model.score(Xt, yt)
+    assert model.adapt(Xt).score(Xt, yt) >= before - 0.03 > 0.5
+
+
 @pytest.mark.parametrize("angle", [30, 50, 70])
 def test_curves_in_a_plane_move_though_no_account_is_tighter(angle):
     Xs, y, Xt = moons(angle, 0)
