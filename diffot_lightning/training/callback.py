@@ -131,7 +131,7 @@ class DiffusionOT(Callback):
 
     @property
     def alignment(self) -> Alignment | None:
-        """The latest step's plan, terms and features, detached: those of the first target."""
+        """The first target's plan, terms and features at the latest step, detached."""
         return next(iter(self.alignments.values()), None)
 
     @property
