@@ -83,9 +83,13 @@ class Mixture:
         kept = 0 if fully or self.scaling == "none" else noise / max(gap @ gap, noise, 1e-300)
         return Affine(factor, centre + kept * gap - moments.mean * factor)
 
-    def stretch(self, moments: Moments, shares: np.ndarray) -> float:
-        """How unlike a domain's variances are the sources' in these ``shares``."""
-        return float(np.linalg.norm(_log_ratios(self._mixed(shares)[1], moments.variance)[1]))
+    def stretches(self, moments: Moments, shares: np.ndarray) -> np.ndarray:
+        """How unlike a domain's variances are the sources' in these ``shares``.
+
+        The first number takes them as they are, and the second in the unit that suits them best.
+        """
+        logs = _log_ratios(self._mixed(shares)[1], moments.variance)[1]
+        return np.linalg.norm([logs, logs - logs.sum() / max(len(logs), 1)], axis=1)
 
     def _mixed(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each feature's mean and variance."""

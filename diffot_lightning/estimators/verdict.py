@@ -90,7 +90,9 @@ def judge_vectors(
     best = max([plain, *(pairer.pair(start, recount=True) for start in starts)], key=merit)
 
     # However far a target has shifted, its variances may still show that the counts are right.
-    if mixture.stretch(moments, best.shares) > _STRETCHED * mixture.stretch(moments, counted):
+    # A smaller unit looks like fewer classes too, so no unit may favour the winner.
+    needed, least = (mixture.stretches(moments, shares) for shares in (best.shares, counted))
+    if needed[0] > _STRETCHED * least[0] and needed[1] > least[1]:
         return Shift(mixture.shares, None)
 
     # Near the sources, their counts may be the truth. The winner pays for overturning them, the

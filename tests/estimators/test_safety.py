@@ -212,6 +212,12 @@ def test_one_class_with_a_large_offset_is_not_spread_over_the_others(digit):
     assert model.adapt(Xt).score(Xt, yt) >= before - 0.03 > 0.5
 
 
+@pytest.mark.parametrize("unit", [0.1, 0.3, 0.5])
+def test_a_smaller_unit_is_not_taken_for_the_spread_of_one_class(unit):
+    Xs, ys, Xt, yt = halves(load_iris)
+    assert TransportClassifier().fit(Xs, ys).adapt(unit * Xt).score(unit * Xt, yt) > 0.85
+
+
 @pytest.mark.parametrize("angle", [30, 50, 70])
 def test_curves_in_a_plane_move_though_no_account_is_tighter(angle):
     Xs, y, Xt = moons(angle, 0)
